@@ -1,0 +1,1 @@
+"""A server for mixture-of-experts models that don't fit in fast memory."""

@@ -1,0 +1,1 @@
+"""HTTP dialects over one internal request and one stream of events."""

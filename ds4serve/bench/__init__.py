@@ -1,0 +1,1 @@
+"""Benchmarks, and synthetic models to run them on."""

@@ -1,0 +1,1 @@
+"""Ray Serve: the replicas, and the gateway's way to them."""

@@ -1,0 +1,1 @@
+"""The NumPy back end: slow, and the definition of every op."""

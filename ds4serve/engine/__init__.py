@@ -1,0 +1,1 @@
+"""Tokens in, tokens out: one replica's scheduler, steps and memory plan."""

@@ -1,0 +1,1 @@
+"""Pages, slots and the prefix index."""

@@ -1,0 +1,1 @@
+"""GGUF files: reading, converting and downloading."""
