@@ -1,0 +1,43 @@
+"""What the gateway needs from whatever runs the model."""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from ds4serve.engine.request import Request, Update
+
+
+class UnavailableError(Exception):
+    """No replica can take the request now. The message is one line; the client gets a 503 and may retry."""
+
+
+class TokenGenerator(Protocol):
+    """Turns requests into tokens. Every member is used on the gateway's event loop, and none may block it."""
+
+    @property
+    def context(self) -> int:
+        """Most tokens in one sequence, prompt and reply together."""
+
+    @property
+    def vocab_size(self) -> int:
+        """Token ids run from 0 to below this."""
+
+    @property
+    def batched_session(self) -> int:
+        """Sequences that can run at once. One HTTP request keeps no more than this many in flight."""
+
+    def generate(self, request: Request) -> AsyncGenerator[Update, None]:
+        """Stream a request's updates, up to the one with `finish` set.
+
+        A streamed HTTP response starts at the first update, which may be empty. Until then, raising `UserError`
+        gives a 400 and `UnavailableError` a 503. Later, any exception or an update that finishes with "error" ends
+        the response with an error event. Closing the stream, or cancelling a wait on it, must stop the work.
+        """
+
+    async def is_ready(self) -> bool:
+        """Whether a new request would be served: some replica is warm, and the server is not draining."""
+
+    async def is_healthy(self) -> bool:
+        """Whether the server works or is on its way to; False asks for a restart."""
+
+    async def metrics(self) -> str:
+        """Every metric, in the Prometheus text format."""
