@@ -60,3 +60,7 @@ class Tensor:
     def floats(self) -> NDArray[np.float32]:
         """The values, dequantized."""
         return np.asarray(gguf.dequantize(self.read(), self.type), np.float32).reshape(self.shape)
+
+    def values(self) -> NDArray[np.float32] | NDArray[np.int32]:
+        """The integers of an I32 tensor, else `floats()`."""
+        return self.read().view(np.int32) if self.type == QuantType.I32 else self.floats()

@@ -1,0 +1,54 @@
+"""Choosing and opening a back end. Each is imported only when asked for."""
+
+from typing import Literal
+
+from ds4serve.devices.checked import CheckedDevice
+from ds4serve.devices.device import Device, Footprint, Workload
+from ds4serve.errors import UserError
+
+Kind = Literal["cuda", "cpu", "reference"]
+
+
+def choose(wanted: Kind | Literal["auto"]) -> tuple[Kind, str]:
+    """The back end to use, and a line that says why. This takes no GPU memory."""
+    if wanted == "reference":
+        return "reference", "NumPy reference, as --device asks"
+    if wanted == "cpu":
+        return "cpu", "CPU, as --device asks"
+    from ds4serve.devices.cuda.card import find_card
+
+    try:
+        return "cuda", f"CUDA on {find_card().name}"
+    except UserError as reason:
+        if wanted == "cuda":
+            raise UserError(f"--device cuda can't be used: {reason}") from None
+        return "cpu", f"CPU, because {reason}"
+
+
+def footprint(kind: Kind) -> Footprint:
+    if kind == "cuda":
+        from ds4serve.devices.cuda.footprint import CudaFootprint
+
+        return CudaFootprint()
+    if kind == "cpu":
+        from ds4serve.devices.cpu.footprint import CpuFootprint
+
+        return CpuFootprint()
+    from ds4serve.devices.reference.footprint import ReferenceFootprint
+
+    return ReferenceFootprint()
+
+
+def open_device(kind: Kind, workload: Workload, threads: int = 1) -> Device:
+    """A device with its scratch allocated, which refuses ill-formed calls."""
+    if kind == "cuda":
+        from ds4serve.devices.cuda.device import CudaDevice
+
+        return CheckedDevice(CudaDevice(workload))
+    if kind == "cpu":
+        from ds4serve.devices.cpu.device import CpuDevice
+
+        return CheckedDevice(CpuDevice(workload, threads))
+    from ds4serve.devices.reference.device import ReferenceDevice
+
+    return CheckedDevice(ReferenceDevice())

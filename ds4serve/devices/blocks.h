@@ -1,0 +1,160 @@
+// Each quantized type's one job, shared by CUDA and C++: unpack 32 numbers of a block to small integers and scales.
+// The header includes nothing, since NVRTC has no standard library.
+#pragma once
+
+#ifdef __CUDACC__
+#define BLOCKS_FUNCTION __device__ __forceinline__
+#else
+#define BLOCKS_FUNCTION inline
+#endif
+
+namespace blocks {
+
+using byte = unsigned char;
+
+// GGUF's own numbers.
+enum Type { F32 = 0, F16 = 1, Q4_0 = 2, Q8_0 = 8, Q2_K = 10, Q4_K = 12, IQ2_XXS = 16, BF16 = 30, MXFP4 = 39 };
+
+// Number i is scale[i / 16] * q[i] - offset[i / 16].
+struct Group {
+  signed char q[32];
+  float scale[2], offset[2];
+
+  BLOCKS_FUNCTION void share(float common_scale, float common_offset = 0) {
+    scale[0] = scale[1] = common_scale;
+    offset[0] = offset[1] = common_offset;
+  }
+};
+
+BLOCKS_FUNCTION unsigned read16(const byte* at) { return at[0] | at[1] << 8; }
+BLOCKS_FUNCTION unsigned read32(const byte* at) { return read16(at) | read16(at + 2) << 16; }
+
+BLOCKS_FUNCTION float from_bits(unsigned bits) {
+#ifdef __CUDACC__
+  return __uint_as_float(bits);
+#else
+  return __builtin_bit_cast(float, bits);
+#endif
+}
+
+BLOCKS_FUNCTION float read_half(const byte* at) {
+  unsigned bits = read16(at), exponent = bits >> 10 & 31, fraction = bits & 1023;
+  float size = exponent == 0 ? fraction * 0x1p-24f
+                             : from_bits((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
+  return bits & 0x8000 ? -size : size;
+}
+
+// A block holds `numbers` numbers in `bytes` bytes. unpack(block, g, codebook) gives its g-th 32.
+// The codebook is IQ2_XXS's grid as [256][8] magnitudes, which `devices/codebook.py` takes from the gguf package.
+template <int type>
+struct Block;
+
+template <>
+struct Block<Q8_0> {
+  static constexpr int numbers = 32, bytes = 34;
+  static BLOCKS_FUNCTION Group unpack(const byte* block, int, const byte*) {
+    Group group;
+    for (int i = 0; i < 32; i++) group.q[i] = (signed char)block[2 + i];
+    group.share(read_half(block));
+    return group;
+  }
+};
+
+template <>
+struct Block<Q4_0> {
+  static constexpr int numbers = 32, bytes = 18;
+  static BLOCKS_FUNCTION Group unpack(const byte* block, int, const byte*) {
+    Group group;
+    for (int i = 0; i < 32; i++) group.q[i] = (block[2 + i % 16] >> (i / 16 * 4) & 15) - 8;
+    group.share(read_half(block));
+    return group;
+  }
+};
+
+template <>
+struct Block<MXFP4> {
+  static constexpr int numbers = 32, bytes = 17;
+  static BLOCKS_FUNCTION Group unpack(const byte* block, int, const byte*) {
+    Group group;
+    for (int i = 0; i < 32; i++) {
+      int code = block[1 + i % 16] >> (i / 16 * 4);
+      int doubled = 0xc8643210u >> (code & 7) * 4 & 15;  // twice E2M1's magnitudes, one per nibble
+      group.q[i] = code & 8 ? -doubled : doubled;
+    }
+    unsigned exponent = block[0];  // the scale is 2^(exponent - 128)
+    group.share(from_bits(exponent < 2 ? 0x200000u << exponent : (exponent - 1) << 23));
+    return group;
+  }
+};
+
+template <>
+struct Block<Q4_K> {
+  static constexpr int numbers = 256, bytes = 144;
+  // Twelve bytes hold a 6-bit scale (which = 0) and a 6-bit offset (which = 1) for each group.
+  static BLOCKS_FUNCTION int factor(const byte* packed, int g, int which) {
+    if (g < 4) return packed[g + 4 * which] & 63;
+    return (packed[g + 4] >> 4 * which & 15) | (packed[g - 4 + 4 * which] >> 6) << 4;
+  }
+  static BLOCKS_FUNCTION Group unpack(const byte* block, int g, const byte*) {
+    Group group;
+    for (int i = 0; i < 32; i++) group.q[i] = block[16 + g / 2 * 32 + i] >> (g % 2 * 4) & 15;
+    group.share(read_half(block) * factor(block + 4, g, 0), read_half(block + 2) * factor(block + 4, g, 1));
+    return group;
+  }
+};
+
+template <>
+struct Block<Q2_K> {
+  static constexpr int numbers = 256, bytes = 84;
+  static BLOCKS_FUNCTION Group unpack(const byte* block, int g, const byte*) {
+    Group group;
+    for (int i = 0; i < 32; i++) group.q[i] = block[16 + g / 4 * 32 + i] >> (g % 4 * 2) & 3;
+    for (int half = 0; half < 2; half++) {
+      group.scale[half] = read_half(block + 80) * (block[2 * g + half] & 15);
+      group.offset[half] = read_half(block + 82) * (block[2 * g + half] >> 4);
+    }
+    return group;
+  }
+};
+
+template <>
+struct Block<IQ2_XXS> {
+  static constexpr int numbers = 256, bytes = 66;
+  // Seven signs are stored; the eighth makes the count of negative numbers even.
+  static BLOCKS_FUNCTION unsigned signs(unsigned seven) {
+    unsigned parity = seven ^ seven >> 4;
+    return seven | (0x6996 >> (parity & 15) & 1) << 7;
+  }
+  static BLOCKS_FUNCTION Group unpack(const byte* block, int g, const byte* codebook) {
+    Group group;
+    const byte* codes = block + 2 + 8 * g;
+    unsigned rest = read32(codes + 4);
+    for (int eighth = 0; eighth < 4; eighth++) {
+      unsigned negative = signs(rest >> 7 * eighth & 127);
+      for (int i = 0; i < 8; i++) {
+        int size = codebook[8 * codes[eighth] + i];
+        group.q[8 * eighth + i] = negative >> i & 1 ? -size : size;
+      }
+    }
+    group.share(read_half(block) * (0.5f + (rest >> 28)) * 0.25f);
+    return group;
+  }
+};
+
+// Numbers 32 * g to 32 * g + 31 of a row of any type.
+template <int type>
+BLOCKS_FUNCTION void dequantize(const byte* row, int g, const byte* codebook, float* out) {
+  if constexpr (type == F32) {
+    for (int i = 0; i < 32; i++) out[i] = from_bits(read32(row + 4 * (32 * g + i)));
+  } else if constexpr (type == F16) {
+    for (int i = 0; i < 32; i++) out[i] = read_half(row + 2 * (32 * g + i));
+  } else if constexpr (type == BF16) {
+    for (int i = 0; i < 32; i++) out[i] = from_bits(read16(row + 2 * (32 * g + i)) << 16);
+  } else {
+    constexpr int groups = Block<type>::numbers / 32;
+    Group group = Block<type>::unpack(row + g / groups * Block<type>::bytes, g % groups, codebook);
+    for (int i = 0; i < 32; i++) out[i] = group.scale[i / 16] * group.q[i] - group.offset[i / 16];
+  }
+}
+
+}  // namespace blocks

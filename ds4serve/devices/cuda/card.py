@@ -1,0 +1,52 @@
+"""Finding the GPU."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ds4serve.errors import UserError
+
+CONTEXT_BYTES = 600 << 20  # what a process's CUDA context takes before it allocates anything
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 90 for sm_90
+    total_bytes: int
+    processors: int
+
+
+def find_card() -> Card:
+    """The first visible GPU, or an error that says why there is none to use. This takes no GPU memory."""
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        fix = ": install ds4serve[cuda]" if Path("/dev/nvidiactl").exists() else ", and no NVIDIA driver is loaded"
+        raise UserError(f"the CUDA packages aren't installed{fix}") from None
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError):
+        raise UserError("no NVIDIA driver was found") from None
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise UserError(f"the NVIDIA driver found no usable GPU ({status.name})")
+    _, device = driver.cuDeviceGet(0)
+
+    def attribute(name: str) -> int:
+        return int(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)[1])
+
+    card = Card(
+        driver.cuDeviceGetName(256, device)[1].split(b"\0")[0].decode(),
+        10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        driver.cuDeviceTotalMem(device)[1],
+        attribute("MULTIPROCESSOR_COUNT"),
+    )
+    if card.capability < 80:
+        raise UserError(f"{card.name} is sm_{card.capability}, and the kernels need sm_80 (Ampere) or later")
+    return card
+
+
+def free_bytes() -> int:
+    """The GPU's free memory. This gives the process a CUDA context, so only an engine should ask."""
+    import cupy
+
+    return int(cupy.cuda.runtime.memGetInfo()[0])
