@@ -1,0 +1,50 @@
+"""Models with real shapes and random weights: their text is noise, but a token costs what it really would."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ds4serve.bench.synthetic.deepseek4 import DeepSeek4
+from ds4serve.bench.synthetic.granite import Granite
+from ds4serve.errors import UserError
+from ds4serve.weights.tensor import QuantType
+from ds4serve.weights.writer import write_gguf
+
+SHAPES: dict[str, Granite | DeepSeek4] = {"granite": Granite(), "deepseek-v4-flash": DeepSeek4()}
+
+_UNIFORM_TYPES = {
+    "q2": (QuantType.IQ2_XXS, QuantType.Q2_K),
+    "q4": (QuantType.Q4_K, QuantType.Q4_K),
+    "mxfp4": (QuantType.MXFP4, QuantType.MXFP4),
+    "q8": (QuantType.Q8_0, QuantType.Q8_0),
+}
+EXPERT_CHOICES = (*_UNIFORM_TYPES, "mixed")
+
+
+def synthesize(
+    shape: str, output: Path, layers: int | None = None, experts: str | None = None, full_gain: bool = False
+) -> None:
+    """`experts` defaults to q8 for Granite and q2 for Flash. `full_gain` is for accuracy checks, not for timing."""
+    model = synthetic_model(shape, layers, experts, full_gain)
+    write_gguf(output, model.metadata(), list(model.tensors()), f"Writing {output}")
+
+
+def synthetic_model(
+    shape: str, layers: int | None = None, experts: str | None = None, full_gain: bool = False
+) -> Granite | DeepSeek4:
+    if shape not in SHAPES:
+        raise UserError(f"there is no shape {shape!r}; choose from {', '.join(SHAPES)}")
+    model = SHAPES[shape]
+    layers = model.layers if layers is None else layers
+    if not 1 <= layers <= model.layers:
+        raise UserError(f"--layers must be from 1 to {model.layers} for {shape}, not {layers}")
+    expert_types = model.expert_types if experts is None else _expert_types(experts, layers)
+    return replace(model, layers=layers, expert_types=expert_types, full_gain=full_gain)
+
+
+def _expert_types(choice: str, layers: int) -> tuple[tuple[QuantType, QuantType], ...]:
+    if choice not in EXPERT_CHOICES:
+        raise UserError(f"--experts must be one of {', '.join(EXPERT_CHOICES)}, not {choice!r}")
+    if choice != "mixed":
+        return (_UNIFORM_TYPES[choice],)
+    two_bit_layers = layers * 37 // 43  # the published mixed file has 4 bits in the last 6 of its 43 layers
+    return tuple(_UNIFORM_TYPES["q2" if layer < two_bit_layers else "q4"] for layer in range(layers))

@@ -1,0 +1,110 @@
+"""Random tensors of any supported type, made at the speed of copying and the same on every platform.
+
+Only the raw bits of PCG64 are used: NumPy promises to keep those, but not its distributions.
+"""
+
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4serve.weights.tensor import QuantType
+from ds4serve.weights.writer import NewTensor
+
+# A large tensor walks round a stock of random blocks. The stock's length is prime, so rows and experts start at
+# different blocks and none repeats another until there are more of them than blocks.
+_STOCK_BLOCKS = 262_147
+_STOCK_FLOATS = 4_194_319
+
+_FLOAT_TYPES = (QuantType.F32, QuantType.F16, QuantType.BF16)
+
+# The standard deviation of a block of random bytes whose scale is 1.
+_UNIT_STD = {
+    QuantType.Q8_0: 73.9,
+    QuantType.Q4_0: 4.61,
+    QuantType.Q4_K: 258.0,
+    QuantType.Q2_K: 13.9,
+    QuantType.IQ2_XXS: 53.4,
+    QuantType.MXFP4: 2.93,
+}
+# Where a block keeps its F16 scales, as (byte, multiple). A K-quant's second scale is that of its minimums,
+# and the mean quant as its multiple centres the values on zero.
+_SCALE_FIELDS = {
+    QuantType.Q8_0: ((0, 1.0),),
+    QuantType.Q4_0: ((0, 1.0),),
+    QuantType.Q4_K: ((0, 1.0), (2, 7.5)),
+    QuantType.Q2_K: ((80, 1.0), (82, 1.5)),
+    QuantType.IQ2_XXS: ((0, 1.0),),
+}
+
+
+def normals(bits: np.random.PCG64, count: int) -> NDArray[np.float32]:
+    """Nearly standard normal: each is the sum of four uniform numbers."""
+    parts = bits.random_raw(count).view(np.uint16)
+    sums = parts[0::4].astype(np.float32) + parts[1::4] + parts[2::4] + parts[3::4]
+    return np.asarray((sums - np.float32(2 * 65535)) * np.float32(math.sqrt(3) / 65536), np.float32)
+
+
+def random_blocks(bits: np.random.PCG64, kind: QuantType, count: int, std: float) -> NDArray[np.uint8]:
+    """Valid blocks, as [count, block_bytes], whose values have a mean near 0 and a deviation near `std`."""
+    block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
+    if kind in _FLOAT_TYPES:
+        values = gguf.quantize(normals(bits, count) * np.float32(std), kind)
+        return np.asarray(values).view(np.uint8).reshape(count, block_bytes)
+
+    size_bytes = count * block_bytes
+    blocks = bits.random_raw(-(-size_bytes // 8)).view(np.uint8)[:size_bytes].reshape(count, block_bytes)
+    # Scales differ from block to block, so that a kernel that reads the wrong one is found out.
+    scales = std / _UNIT_STD[kind] * (0.5 + bits.random_raw(count) % 1000 / 1080)
+    if kind == QuantType.MXFP4:
+        blocks[:, 0] = 126 + np.frexp(scales * math.sqrt(2))[1]  # the nearest power of two, biased by 127
+        return blocks
+    if kind == QuantType.Q4_0:  # its quants run from -8 to 7; real files have scales of both signs too
+        scales *= np.where(bits.random_raw(count) % 2, 1, -1)
+    for byte, multiple in _SCALE_FIELDS[kind]:
+        blocks[:, byte : byte + 2] = (scales * multiple).astype(np.float16).view(np.uint8).reshape(count, 2)
+    return blocks
+
+
+class Draws:
+    """Makes the tensors of one model. A tensor's values depend on the seed and its name, not on its neighbours."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._stocks: dict[tuple[QuantType, float], NDArray[np.uint8]] = {}
+
+    def bits(self, name: str) -> np.random.PCG64:
+        return np.random.PCG64([self._seed, zlib.crc32(name.encode())])
+
+    def vector(self, name: str, size: int, mean: float, std: float = 0.0) -> NewTensor:
+        values = normals(self.bits(name), size) * np.float32(std) + np.float32(mean)
+        return NewTensor(name, QuantType.F32, (size,), lambda: [values])
+
+    def matrix(self, name: str, kind: QuantType, shape: tuple[int, ...], gain: float = 1.0) -> NewTensor:
+        """A matrix whose outputs are `gain` times the size of its inputs."""
+        return self.table(name, kind, shape, gain / math.sqrt(shape[-1]))
+
+    def table(self, name: str, kind: QuantType, shape: tuple[int, ...], std: float) -> NewTensor:
+        block_size = gguf.GGML_QUANT_SIZES[kind][0]
+        if shape[-1] % block_size:
+            raise ValueError(f"{name} has rows of {shape[-1]}, which don't hold whole {kind.name} blocks")
+        count = math.prod(shape) // block_size
+        stock_count = _STOCK_FLOATS if kind in _FLOAT_TYPES else _STOCK_BLOCKS
+        if count <= stock_count:
+            return NewTensor(name, kind, shape, lambda: [random_blocks(self.bits(name), kind, count, std)])
+
+        if (kind, std) not in self._stocks:
+            self._stocks[kind, std] = random_blocks(self.bits(f"{kind.name} {std:.6g}"), kind, stock_count, std)
+        stock, first = self._stocks[kind, std], self.bits(name).random_raw() % stock_count
+        return NewTensor(name, kind, shape, lambda: _walk(stock, first, count))
+
+
+def _walk(stock: NDArray[np.uint8], first: int, count: int) -> Iterator[NDArray[Any]]:
+    while count:
+        piece = stock[first : first + count]
+        yield piece
+        first, count = 0, count - len(piece)

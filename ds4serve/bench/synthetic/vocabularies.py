@@ -1,0 +1,59 @@
+"""Made-up vocabularies that can encode any text, with the control tokens and chat formats of the real ones."""
+
+import itertools
+import string
+from collections.abc import Iterator, Sequence
+
+from ds4serve.weights.vocabulary import TokenType, Vocabulary, byte_tokens
+
+_GRANITE_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|start_of_role|>' + message.role + '<|end_of_role|>' + message.content + '<|end_of_text|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif %}"
+)
+_DEEPSEEK_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% for message in messages %}"
+    "{% if message.role == 'assistant' %}{{ '<｜Assistant｜></think>' + message.content + eos_token }}"
+    "{% else %}{{ ('' if message.role == 'system' else '<｜User｜>') + message.content }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<｜Assistant｜>{{ '<think>' if enable_thinking else '</think>' }}{% endif %}"
+)
+
+
+def granite_vocabulary(size: int) -> Vocabulary:
+    control = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
+    return _vocabulary(size, control, [], "refact", 0, _GRANITE_TEMPLATE)
+
+
+def deepseek_vocabulary(size: int) -> Vocabulary:
+    control = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"]
+    return _vocabulary(size, control, ["<think>", "</think>", "｜DSML｜"], "joyai-llm", 1, _DEEPSEEK_TEMPLATE)
+
+
+def _vocabulary(
+    size: int, control: Sequence[str], visible: Sequence[str], pre_tokenizer: str, eos_id: int, template: str
+) -> Vocabulary:
+    """Control tokens, visible markers, the 256 bytes in order, then words."""
+    tokens = [*control, *visible, *byte_tokens()]
+    words = list(itertools.islice(_words(), size - len(tokens)))
+    types = [TokenType.CONTROL] * len(control) + [TokenType.USER_DEFINED] * len(visible)
+    return Vocabulary(
+        tokens=(*tokens, *words),
+        types=(*types, *[TokenType.NORMAL] * (size - len(types))),
+        merges=tuple(f"{word[:-1]} {word[-1]}" for word in words),
+        pre_tokenizer=pre_tokenizer,
+        bos_id=0,
+        eos_id=eos_id,
+        add_bos=False,
+        chat_template=template,
+    )
+
+
+def _words() -> Iterator[str]:
+    """A space and lower-case letters, shortest first. So each word is an earlier token and one more letter."""
+    space = byte_tokens()[ord(" ")]
+    for length in itertools.count(1):
+        for letters in itertools.product(string.ascii_lowercase, repeat=length):
+            yield space + "".join(letters)

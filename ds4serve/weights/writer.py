@@ -1,0 +1,103 @@
+"""Writes a GGUF file from tensors that are produced piece by piece, so that memory use doesn't grow with the model."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGUFValue
+from gguf import GGUFValueType as ValueType
+from numpy.typing import NDArray
+
+from ds4serve.weights.output import ParallelFile, check_room, whole_or_absent
+from ds4serve.weights.progress import progress
+from ds4serve.weights.tensor import QuantType
+
+MAX_THREADS = 16
+
+
+@dataclass(frozen=True)
+class NewTensor:
+    """A tensor to be written."""
+
+    name: str
+    type: QuantType
+    shape: tuple[int, ...]  # in NumPy's order
+    pieces: Callable[[], Iterable[NDArray[Any]]]  # arrays whose bytes, joined, are the stored tensor
+
+    @property
+    def nbytes(self) -> int:
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
+        return math.prod(self.shape) // block_size * block_bytes
+
+
+def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Sequence[NewTensor], label: str) -> None:
+    """Numbers in `metadata` get the 32-bit types that llama.cpp expects, unless they come as a GGUFValue."""
+    data_bytes = sum(_padded(tensor.nbytes) for tensor in tensors)
+    with whole_or_absent(path) as draft:
+        check_room(draft.parent, data_bytes, path.name)
+        _write_header(draft, metadata, tensors)
+        data_start = _padded(draft.stat().st_size)
+        with draft.open("r+b") as file, progress(label, sum(tensor.nbytes for tensor in tensors)) as advance:
+            _write_data(ParallelFile(file.fileno(), data_start + data_bytes), data_start, tensors, advance)
+
+
+def _write_header(path: Path, metadata: Mapping[str, Any], tensors: Sequence[NewTensor]) -> None:
+    writer = gguf.GGUFWriter(path, arch="")  # an empty name adds no key: later shards have none
+    writer.kv_data[0].update((key, _typed(value)) for key, value in metadata.items())
+    for tensor in tensors:
+        # Any dtype but uint8 tells the writer that the shape counts values, not bytes.
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.type)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _write_data(file: ParallelFile, start: int, tensors: Sequence[NewTensor], advance: Callable[[int], None]) -> None:
+    stopped = threading.Event()
+
+    def write_tensor(tensor: NewTensor, offset: int) -> None:
+        end = offset + tensor.nbytes
+        for piece in tensor.pieces():
+            if stopped.is_set():
+                return
+            data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+            file.write(data, offset)
+            offset += data.size
+            advance(data.size)
+        assert offset == end, f"the pieces of {tensor.name} don't add up to its size"
+
+    offsets = accumulate((_padded(tensor.nbytes) for tensor in tensors), initial=start)
+    threads = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
+    try:
+        for job in as_completed(
+            threads.submit(write_tensor, *placed) for placed in zip(tensors, offsets, strict=False)
+        ):
+            job.result()
+    finally:
+        stopped.set()
+        threads.shutdown(cancel_futures=True)
+
+
+def _typed(value: Any) -> GGUFValue:
+    if isinstance(value, GGUFValue):
+        return value
+    if isinstance(value, list):
+        return GGUFValue(value, ValueType.ARRAY, ValueType.get_type(value[0]))
+    if type(value) is int and value >= 0:
+        return GGUFValue(value, ValueType.UINT32)
+    return GGUFValue(value, ValueType.get_type(value))
+
+
+def _padded(size_bytes: int) -> int:
+    return gguf.GGUFWriter.ggml_pad(size_bytes, gguf.GGUF_DEFAULT_ALIGNMENT)

@@ -1,0 +1,36 @@
+"""The tiny models that most tests run, and the rule for tests that need a GPU."""
+
+import os
+from functools import cache
+
+import pytest
+
+from tests import tiny_models
+
+
+@pytest.fixture(scope="session")
+def tiny_granite(tmp_path_factory):
+    return tiny_models.write_granite(tmp_path_factory.mktemp("models") / "tiny-granite.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny_deepseek4(tmp_path_factory):
+    return tiny_models.write_deepseek4(tmp_path_factory.mktemp("models") / "tiny-deepseek4.gguf")
+
+
+@cache
+def _why_no_gpu():
+    try:
+        import cupy
+
+        return None if cupy.cuda.runtime.getDeviceCount() else "there is no CUDA device"
+    except (ImportError, RuntimeError) as error:
+        return f"CUDA isn't available ({str(error).strip().splitlines()[0]})"
+
+
+@pytest.hookimpl(tryfirst=True)  # before the fixtures, which may open the device
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        if os.environ.get("DS4SERVE_REQUIRE_GPU") == "1":
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)

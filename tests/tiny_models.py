@@ -1,0 +1,123 @@
+"""Tiny seeded models at full gain, so that a wrong op shows in the logits. Their bytes are the same on any platform.
+
+`write_granite` and `write_deepseek4` return the path to open, and share these options:
+
+    matrix_type   the type of the dense matrices (Q8_0)
+    expert_types  one entry per layer, repeated as needed: a type, or a pair (gate and up, down)
+    floats        F32, F16 or BF16: store the quantized tensors' values in that type instead; F32 keeps them exact
+    shards        split the file; the first shard holds no tensors
+    metadata      keys to replace; None removes one, and a gguf.GGUFValue sets its type
+    edit          a function from the dict of NewTensors, by name, that changes it in place (see `with_values`)
+
+Any other field of `Granite` or `DeepSeek4` may be given too: context, layers, seed, expert_width, tied and so on.
+"""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+from gguf import GGUFValue, GGUFValueType
+
+from ds4serve.bench.synthetic.deepseek4 import DeepSeek4
+from ds4serve.bench.synthetic.granite import Granite
+from ds4serve.weights.file import shard_name
+from ds4serve.weights.tensor import QuantType
+from ds4serve.weights.writer import NewTensor, write_gguf
+
+# Four query heads of 64. The down matrices are too narrow for K-quants unless expert_width is raised to 256.
+GRANITE = Granite(
+    name="tiny-granite",
+    layers=3,
+    width=256,
+    kv_heads=2,
+    experts=16,
+    experts_used=4,
+    expert_width=64,
+    vocab_size=323,
+    context=2048,
+    full_gain=True,
+)
+
+# Ratios 0, 4, 128, 4. The head size, RoPE, window and clamp are Flash's.
+DEEPSEEK4 = DeepSeek4(
+    name="tiny-deepseek4",
+    layers=4,
+    window_layers=1,
+    hash_layers=2,
+    width=256,
+    heads=4,
+    query_rank=64,
+    output_groups=2,
+    output_rank=32,
+    indexer_heads=8,
+    indexer_top_k=16,
+    experts=16,
+    expert_width=256,
+    vocab_size=320,
+    context=4096,
+    full_gain=True,
+)
+
+# Between them, every type that published V4 files give their experts.
+MIXED_EXPERTS = ((QuantType.IQ2_XXS, QuantType.Q2_K), QuantType.Q4_K, QuantType.MXFP4, QuantType.Q8_0)
+
+
+def write_granite(path, *, matrix_type=QuantType.Q8_0, expert_types=None, **options):
+    """The experts have `matrix_type` too, unless `expert_types` is given."""
+    return _write(path, GRANITE, None, matrix_type=matrix_type, expert_types=expert_types or [matrix_type], **options)
+
+
+def write_deepseek4(path, *, dialect="ds4", expert_types=DEEPSEEK4.expert_types, **options):
+    """The dialects, "ds4" and "llama.cpp", hold exactly the same values."""
+    translate = {"ds4": None, "llama.cpp": _to_llama_cpp}[dialect]
+    return _write(path, DEEPSEEK4, translate, expert_types=expert_types, **options)
+
+
+def values_of(tensor):
+    stored = np.concatenate([np.ascontiguousarray(piece).reshape(-1).view(np.uint8) for piece in tensor.pieces()])
+    return gguf.dequantize(stored.reshape(*tensor.shape[:-1], -1), tensor.type).reshape(tensor.shape)
+
+
+def with_values(tensor, values, kind=QuantType.F32):
+    values = np.asarray(values, np.float32)
+    return NewTensor(tensor.name, kind, values.shape, lambda: [gguf.quantize(values, kind)])
+
+
+def _write(path, model, translate, *, expert_types, floats=None, shards=1, metadata=None, edit=None, **fields):
+    pairs = tuple(entry if isinstance(entry, tuple) else (entry, entry) for entry in expert_types)
+    model = replace(model, expert_types=pairs, **fields)
+    keys, tensors = model.metadata(), {tensor.name: tensor for tensor in model.tensors()}
+    if translate:
+        translate(keys, tensors)
+    for name, tensor in tensors.items():
+        if floats is not None and gguf.GGML_QUANT_SIZES[tensor.type][0] > 1:
+            tensors[name] = with_values(tensor, values_of(tensor), floats)
+    if edit:
+        edit(tensors)
+    keys = {key: value for key, value in (keys | (metadata or {})).items() if value is not None}
+    if shards > 1:
+        return _write_shards(path, keys, list(tensors.values()), shards)
+    write_gguf(path, keys, list(tensors.values()), path.name)
+    return path
+
+
+def _to_llama_cpp(keys, tensors):
+    del keys["deepseek4.vocab_size"], keys["deepseek4.nextn_predict_layers"]
+    keys["deepseek4.swiglu_clamp_shexp"] = keys["deepseek4.swiglu_clamp_exp"]
+    keys["deepseek4.embedding_length_out"] = 4 * keys["deepseek4.embedding_length"]
+    for name, tensor in tensors.items():
+        if name.endswith(("_fn.weight", "_ape.weight", "ffn_gate_inp.weight", "indexer.proj.weight")):
+            tensors[name] = with_values(tensor, values_of(tensor))
+
+
+def _write_shards(path, keys, tensors, count):
+    paths = [path.with_name(shard_name(path.stem, index, count)) for index in range(count)]
+    for index, shard in enumerate(paths):
+        split = {
+            "split.no": GGUFValue(index, GGUFValueType.UINT16),
+            "split.count": GGUFValue(count, GGUFValueType.UINT16),
+            "split.tensors.count": GGUFValue(len(tensors), GGUFValueType.INT32),
+        }
+        contents = (split, tensors[index - 1 :: count - 1]) if index else (keys | split, [])
+        write_gguf(shard, *contents, shard.name)
+    return paths[0]
