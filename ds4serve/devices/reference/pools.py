@@ -1,0 +1,91 @@
+"""The expert cache's slots, and the rule by which an expert gets one."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4serve.devices.experts import VICTIMS, Board, ExpertCache, pools_of
+from ds4serve.devices.reference.formulas import Floats, Precision
+from ds4serve.devices.reference.heap import Heap
+
+STAGING = -1
+HITS, MISSES, EVICTIONS = range(3)
+
+
+class Ledger(NamedTuple):
+    """The fields of a `Board`. Those with an entry per expert are flat, so that an expert's number indexes them."""
+
+    scores: Floats
+    uses: NDArray[np.int32]
+    slot_of: NDArray[np.int32]
+    victims: NDArray[np.int32]
+    cursors: NDArray[np.int32]
+    filled: NDArray[np.int32]
+    counts: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, board: Board, heap: Heap) -> "Ledger":
+        by_expert = (heap[field].reshape(-1) for field in (board.scores, board.uses, board.slot_of))
+        return cls(*by_expert, *(heap[field] for field in (board.victims, board.cursors, board.filled, board.counts)))
+
+
+def admit(ledger: Ledger, pool: int, size: int, newcomer: int) -> int:
+    """The slot for a miss in a pool of that size: a free one, a victim's, or `STAGING`."""
+    if ledger.filled[pool] < size:
+        ledger.filled[pool] += 1
+        return int(ledger.filled[pool]) - 1
+    while ledger.cursors[pool] < VICTIMS and (victim := ledger.victims[pool, ledger.cursors[pool]]) >= 0:
+        slot = int(ledger.slot_of[victim])
+        evictable = slot >= 0 and ledger.uses[victim] == 0
+        if evictable and not ledger.scores[victim] < ledger.scores[newcomer] + 1:
+            break
+        ledger.cursors[pool] += 1
+        if evictable:
+            ledger.slot_of[victim] = -1
+            ledger.counts[EVICTIONS] += 1
+            return slot
+    return STAGING
+
+
+@dataclass(frozen=True, eq=False)
+class ReferenceExpertCache(ExpertCache):
+    ledger: Ledger
+    pools: tuple[Floats, ...]  # each [slots, 3 * expert_width * width]: gate, up and down, dequantized
+    precision: Precision
+
+    def __post_init__(self) -> None:
+        self.ledger.slot_of[:] = -1
+        self.ledger.victims[:] = -1
+
+    def preload(self, layer: int, expert: int) -> None:
+        pool = pools_of(self.layers)[layer]
+        if self.ledger.slot_of[self._number(layer, expert)] < 0 and self.ledger.filled[pool] < self.slots[pool]:
+            self._fetch(pool, layer, expert)
+
+    def look_up(self, layer: int, choices: NDArray[np.int32]) -> dict[int, tuple[Floats, Floats]]:
+        """Each chosen expert's gate and up, stacked, and its down. All are found before any is used, as in a kernel."""
+        pool, (_, expert_width, width) = pools_of(self.layers)[layer], self.layers[layer].gate.shape
+        experts, uses = np.unique(choices[choices >= 0], return_counts=True)
+        self.ledger.uses[self._number(layer, 0) + experts] += uses
+        found = {}
+        for expert in experts.tolist():
+            slot = self.ledger.slot_of[self._number(layer, expert)]
+            self.ledger.counts[HITS if slot >= 0 else MISSES] += 1
+            data = self.pools[pool][slot] if slot >= 0 else self._fetch(pool, layer, expert)
+            cut = 2 * expert_width * width
+            found[expert] = data[:cut].reshape(-1, width), data[cut:].reshape(width, -1)
+        return found
+
+    def _fetch(self, pool: int, layer: int, expert: int) -> Floats:
+        parts = [part.part(expert).floats().ravel() for part in self.layers[layer].parts]
+        data, number = self.precision.round(np.concatenate(parts)), self._number(layer, expert)
+        slot = admit(self.ledger, pool, self.slots[pool], number)
+        if slot == STAGING:
+            return data
+        self.pools[pool][slot], self.ledger.slot_of[number] = data, slot
+        return np.asarray(self.pools[pool][slot])
+
+    def _number(self, layer: int, expert: int) -> int:
+        return layer * self.layers[layer].count + expert
