@@ -1,0 +1,126 @@
+"""The gateway's routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ds4serve.api import tokens
+from ds4serve.api.body import read_body
+from ds4serve.api.errors import ApiError
+from ds4serve.api.exchange import Exchange, Translation
+from ds4serve.api.generator import TokenGenerator, UnavailableError
+from ds4serve.api.openai.chat import translate_chat
+from ds4serve.api.openai.completions import translate_completion
+from ds4serve.api.openai.wire import Json, error_body, to_json
+from ds4serve.api.run import run_job
+from ds4serve.api.served import ServedModel
+from ds4serve.chat.formats import renderer_for
+from ds4serve.chat.tokenizer import Tokenizer
+from ds4serve.errors import UserError
+from ds4serve.weights.file import ModelFile
+from ds4serve.weights.vocabulary import Vocabulary
+
+_INLINE_BODY_BYTES = 2048  # below this, a thread costs more than the work
+_LARGE_BODY_BYTES = 256 * 1024
+
+T = TypeVar("T")
+
+
+def create_app(generator: TokenGenerator, file: ModelFile, model_name: str) -> FastAPI:
+    """The HTTP application. It asks nothing of `generator` before the first request."""
+    tokenizer = Tokenizer(Vocabulary.of(file))
+    renderer = renderer_for(file.architecture, tokenizer)
+    created = int(time.time())
+    # Tokenizing takes many times a text's size in memory, so large bodies take turns, apart from the others.
+    large_bodies = ThreadPoolExecutor(1, thread_name_prefix="large-bodies")
+
+    app = FastAPI(openapi_url=None)
+    for kind in (ApiError, UserError, UnavailableError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _error_response)
+    app.add_exception_handler(Exception, _crash_response)
+
+    async def interpret(request: Request, read: Callable[[bytes, ServedModel], T]) -> T:
+        body = await read_body(request)
+        model = ServedModel(model_name, tokenizer, renderer, generator.context, generator.vocab_size)
+        if len(body) <= _INLINE_BODY_BYTES:
+            return read(body, model)
+        threads = large_bodies if len(body) > _LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, read, body, model)
+
+    async def generate(request: Request, translate: Callable[[bytes, ServedModel], Translation]) -> Response:
+        translation = await interpret(request, translate)
+        return Exchange(translation, run_job(translation.job, generator, tokenizer))
+
+    def model_card() -> Json:
+        lengths = {"max_model_len": generator.context, "context_length": generator.context}
+        return {"id": model_name, "object": "model", "created": created, "owned_by": "ds4serve", **lengths}
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await generate(request, translate_chat)
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await generate(request, translate_completion)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return _json(await interpret(request, tokens.tokenize))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return _json(await interpret(request, tokens.detokenize))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json(to_json({"object": "list", "data": [model_card()]}))
+
+    @app.get("/v1/models/{name:path}")
+    async def model() -> Response:
+        return _json(to_json(model_card()))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return _probe(await generator.is_healthy(), "healthy")
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        return _probe(await generator.is_ready(), "ready")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await generator.metrics(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    return app
+
+
+def _json(body: str, status: int = 200) -> Response:
+    return Response(body, status, media_type="application/json")
+
+
+def _probe(passed: bool, state: str) -> Response:
+    if not passed:
+        raise UnavailableError(f"the server is not {state}")
+    return _json(to_json({"status": state}))
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException):
+        headers.update(error.headers or {})
+        error = ApiError(f"{error.detail}: {request.method} {request.scope['path']:.100}", status=error.status_code)
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError("the body ended early")
+    failure = ApiError.of(error)
+    return Response(error_body(failure), failure.status, headers | failure.headers, "application/json")
+
+
+async def _crash_response(request: Request, error: Exception) -> Response:
+    """Starlette raises the error again after this, and the HTTP server logs it."""
+    return _json(error_body(ApiError(f"the server failed ({type(error).__name__})", status=500)), 500)

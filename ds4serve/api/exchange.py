@@ -1,0 +1,132 @@
+"""One HTTP exchange, from a translated request to the last byte of its response."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Protocol
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ds4serve.api.errors import ApiError
+from ds4serve.api.job import Event, Job, Usage
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+_INLINE_VALUES = 2000  # writing more tokens and log-probabilities than this at once would stall other streams
+
+
+class Writer(Protocol):
+    """How a dialect writes one job's events. It may keep state, and is called by one thread at a time."""
+
+    def whole(self, replies: Sequence[Event], usage: Usage) -> bytes:
+        """The JSON body of a response that isn't streamed. Each reply is one event."""
+
+    def event(self, event: Event) -> bytes:
+        """Server-sent events for one of ours; possibly none."""
+
+    def end(self, usage: Usage) -> bytes:
+        """What closes a stream that succeeded."""
+
+    def failure(self, error: ApiError) -> bytes:
+        """What closes a stream that failed."""
+
+
+@dataclass(frozen=True)
+class Translation:
+    """What a dialect makes of a request."""
+
+    job: Job
+    writer: Writer
+    stream: bool
+    echo: bool = False  # the response repeats the prompts
+
+
+class Exchange(Response):
+    """Sends a job's events for as long as the client is there.
+
+    The status waits for the first event. Until then a failure is raised, for the application to answer.
+    """
+
+    def __init__(self, translation: Translation, events: AsyncGenerator[Event, None]) -> None:
+        super().__init__()
+        self._translation = translation
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            async with aclosing(self._events):
+                if self._translation.stream:
+                    await self._stream(send)
+                else:
+                    await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+
+        await _unless_client_leaves(respond, receive)
+
+    async def _whole(self) -> bytes:
+        job, writer, usage = self._translation.job, self._translation.writer, Usage()
+        replies: list[list[Event]] = [[] for _ in range(job.replies)]
+        try:
+            async for event in self._events:
+                usage.add(job, event)
+                replies[event.index].append(event)
+        except Exception as error:
+            raise ApiError.of(error) from None
+
+        def write() -> bytes:
+            return writer.whole([Event.join(events) for events in replies], usage)
+
+        echoed = usage.prompt_tokens * job.n if self._translation.echo else 0
+        return await asyncio.to_thread(write) if self._is_heavy(usage.completion_tokens + echoed) else write()
+
+    async def _stream(self, send: Send) -> None:
+        job, writer, usage = self._translation.job, self._translation.writer, Usage()
+        unechoed = set(range(job.replies) if self._translation.echo else ())
+        started = False
+        try:
+            async for event in self._events:
+                if not started:
+                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                    started = True
+                if not event.tokens and not event.finish:
+                    continue
+                usage.add(job, event)
+                tokens = len(event.tokens)
+                if event.index in unechoed:
+                    unechoed.remove(event.index)
+                    tokens += len(job.prompts[event.index // job.n].tokens)
+                data = await asyncio.to_thread(writer.event, event) if self._is_heavy(tokens) else writer.event(event)
+                if data:
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+            last = writer.end(usage)
+        except Exception as error:
+            if not started:
+                raise ApiError.of(error) from None
+            last = writer.failure(ApiError.of(error))
+        await send({"type": "http.response.body", "body": last})
+
+    def _is_heavy(self, tokens: int) -> bool:
+        return tokens * (1 + (self._translation.job.top_logprobs or 0)) > _INLINE_VALUES
+
+
+async def _unless_client_leaves(respond: Callable[[], Awaitable[None]], receive: Receive) -> None:
+    """Watch for a disconnect the whole time: a failed write would tell of it only at the next token, if ever."""
+
+    async def client_left() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    response = asyncio.ensure_future(respond())
+    tasks = [response, asyncio.create_task(client_left())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if not response.cancelled():
+        response.result()

@@ -1,0 +1,129 @@
+"""POST /v1/completions."""
+
+import codecs
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from pydantic import Field
+
+from ds4serve.api.body import Text, parse_body
+from ds4serve.api.errors import ApiError
+from ds4serve.api.exchange import Translation
+from ds4serve.api.job import Event, Job
+from ds4serve.api.limits import MAX_ECHOED_VALUES, MAX_SEQUENCES
+from ds4serve.api.openai.fields import GenerationFields
+from ds4serve.api.openai.wire import Json, OpenAiWriter, finite, to_json
+from ds4serve.api.served import ServedModel
+from ds4serve.chat.conversation import Prompt
+from ds4serve.engine.request import MAX_TOP_LOGPROBS, Logprob
+
+
+class CompletionFields(GenerationFields):
+    prompt: Any
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    best_of: int | None = None
+    suffix: Text = ""
+
+
+def translate_completion(body: bytes, model: ServedModel) -> Translation:
+    fields = parse_body(body, CompletionFields)
+    if fields.suffix:
+        raise ApiError("suffix: filling in the middle isn't supported", param="suffix")
+    if fields.best_of not in (None, 1, fields.n):
+        raise ApiError("best_of: only the value of n is supported", param="best_of")
+    max_tokens = fields.max_tokens if fields.max_completion_tokens is None else fields.max_completion_tokens
+
+    given = _list_prompts(fields.prompt)
+    if len(given) * fields.n > MAX_SEQUENCES:
+        raise ApiError(f"prompt: the number of prompts times n may be at most {MAX_SEQUENCES}", param="prompt")
+    prompts = tuple(_prompt(one, model, wants_reply=max_tokens != 0) for one in given)
+    if fields.echo:
+        echoed = sum(len(prompt.tokens) for prompt in prompts) * fields.n * (1 + (fields.logprobs or 0))
+        if echoed > MAX_ECHOED_VALUES:
+            limit = f"prompt tokens times n times (1 + logprobs) may be at most {MAX_ECHOED_VALUES}"
+            raise ApiError(f"echo: {limit}", param="echo")
+
+    job = fields.job(
+        model,
+        "cmpl",
+        prompts,
+        max_tokens=max_tokens,
+        top_logprobs=None if fields.logprobs is None else min(fields.logprobs, model.vocab_size),
+        score_prompt=fields.echo and fields.logprobs is not None,
+    )
+    return Translation(job, CompletionWriter(job, fields, model), fields.stream, fields.echo)
+
+
+def _list_prompts(prompt: object) -> list[object]:
+    return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+
+
+def _prompt(given: object, model: ServedModel, *, wants_reply: bool) -> Prompt:
+    if isinstance(given, str):
+        tokens = model.tokenizer.encode(given)
+    elif isinstance(given, list) and set(map(type, given)) <= {int}:
+        model.check_tokens(tokens := given, "prompt")
+    else:
+        raise ApiError("prompt: expected a string, a list of token ids, or a list of either", param="prompt")
+    prompt = Prompt(tuple(tokens))
+    model.check_prompt(prompt, "prompt", wants_reply=wants_reply)
+    return prompt
+
+
+class _Offsets:
+    """Where in a choice's text each token begins, in characters."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._length = 0
+
+    def of(self, tokens: Iterable[int], spell: Callable[[int], bytes]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._length)
+            self._length += len(self._decoder.decode(spell(token)))
+        return offsets
+
+
+class CompletionWriter(OpenAiWriter):
+    def __init__(self, job: Job, fields: CompletionFields, model: ServedModel) -> None:
+        super().__init__(job, fields, model, "text_completion", "text_completion")
+        self._echo = fields.echo
+        self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
+
+    def whole_choice(self, reply: Event) -> str:
+        echoed: Sequence[int] = ()
+        if reply.index not in self._offsets:
+            self._offsets[reply.index] = _Offsets()
+            if self._echo:
+                echoed = self.job.prompts[reply.index // self.job.n].tokens
+        text = self.tokenizer.decode(echoed) + reply.text if echoed else reply.text
+        logprobs = None if self.job.top_logprobs is None else self._logprobs(echoed, reply)
+        return to_json({"index": reply.index, "text": text, "logprobs": logprobs, "finish_reason": reply.finish})
+
+    def chunk_choices(self, event: Event) -> list[str]:
+        has_news = event.text or event.logprobs or event.finish or event.index not in self._offsets
+        return [self.whole_choice(event)] if has_news else []
+
+    def _logprobs(self, echoed: Sequence[int], event: Event) -> Json:
+        offsets = self._offsets[event.index]
+        tokens = (*echoed, *event.tokens)
+        # Nothing predicts a prompt's first token.
+        logprobs: tuple[Logprob | None, ...] = (None, *event.prompt_logprobs) if echoed else ()
+        logprobs += event.logprobs
+        return {
+            "tokens": [self.token_name(token) for token in tokens],
+            "token_logprobs": [logprob and finite(logprob.value) for logprob in logprobs],
+            "top_logprobs": [
+                logprob and self._top(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True)
+            ],
+            "text_offset": offsets.of(echoed, self.tokenizer.spelling)
+            + offsets.of(event.tokens, self.tokenizer.visible),
+        }
+
+    def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
+        """The likeliest tokens, and the chosen one even if it isn't among them."""
+        return {self.token_name(other): finite(value) for other, value in (*logprob.top, (token, logprob.value))}

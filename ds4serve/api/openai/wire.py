@@ -1,0 +1,84 @@
+"""What the responses of chat and text completions share: envelope, usage, errors and the names of tokens."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from ds4serve.api.errors import ApiError
+from ds4serve.api.job import Event, Job, Usage
+from ds4serve.api.openai.fields import GenerationFields
+from ds4serve.api.served import ServedModel
+
+Json = dict[str, Any]
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+# ASCII only: some clients split a stream into lines at U+2028 too.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+
+
+def error_body(error: ApiError) -> str:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return to_json({"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}})
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+class OpenAiWriter(ABC):
+    """Wraps choices, which a subclass writes, in responses and chunks."""
+
+    def __init__(self, job: Job, fields: GenerationFields, model: ServedModel, kind: str, chunk_kind: str) -> None:
+        self.job = job
+        self.tokenizer = model.tokenizer
+        self._as_ids = fields.return_tokens_as_token_ids
+        self._include_usage = fields.stream_options.include_usage
+        envelope = {"id": job.id, "object": kind, "created": int(time.time()), "model": model.name}
+        self._whole_start = to_json(envelope)[:-1] + ',"choices":['
+        self._chunk_start = "data: " + to_json(envelope | {"object": chunk_kind})[:-1] + ',"choices":['
+        self._chunk_end = '],"usage":null}\n\n' if self._include_usage else "]}\n\n"
+
+    @abstractmethod
+    def whole_choice(self, reply: Event) -> str:
+        """The JSON of a choice that isn't streamed."""
+
+    @abstractmethod
+    def chunk_choices(self, event: Event) -> list[str]:
+        """The JSON of the choice in each chunk that an event becomes."""
+
+    def whole(self, replies: Sequence[Event], usage: Usage) -> bytes:
+        return f'{self._whole_start}{",".join(map(self.whole_choice, replies))}],"usage":{_usage(usage)}}}'.encode()
+
+    def event(self, event: Event) -> bytes:
+        return "".join([self._chunk_start + choice + self._chunk_end for choice in self.chunk_choices(event)]).encode()
+
+    def end(self, usage: Usage) -> bytes:
+        totals = f'{self._chunk_start}],"usage":{_usage(usage)}}}\n\n' if self._include_usage else ""
+        return f"{totals}data: [DONE]\n\n".encode()
+
+    def failure(self, error: ApiError) -> bytes:
+        return f"data: {error_body(error)}\n\n".encode()
+
+    def token_name(self, token: int) -> str:
+        """How log-probabilities name a token. One that is only part of a character is named by its bytes."""
+        spelling = self.tokenizer.spelling(token)
+        if self._as_ids or not spelling:
+            return f"token_id:{token}"
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def _usage(usage: Usage) -> str:
+    return to_json(
+        {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+    )

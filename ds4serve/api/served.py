@@ -1,0 +1,27 @@
+"""The model as a dialect sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds4serve.api.errors import ApiError, ContextLengthError
+from ds4serve.chat.conversation import Prompt, Renderer
+from ds4serve.chat.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    tokenizer: Tokenizer
+    renderer: Renderer
+    context: int
+    vocab_size: int
+
+    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
+        if tokens and not (min(tokens) >= 0 and max(tokens) < self.vocab_size):
+            raise ApiError(f"{param}: token ids must be from 0 to {self.vocab_size - 1}", param=param)
+
+    def check_prompt(self, prompt: Prompt, param: str, *, wants_reply: bool) -> None:
+        if not prompt.tokens:
+            raise ApiError(f"{param}: a prompt needs at least one token", param=param)
+        if len(prompt.tokens) + wants_reply > self.context:
+            raise ContextLengthError(len(prompt.tokens), self.context, param)

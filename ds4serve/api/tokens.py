@@ -1,0 +1,38 @@
+"""POST /tokenize and /detokenize. They take the field names of both vLLM and llama.cpp."""
+
+from pydantic import AliasChoices, Field
+
+from ds4serve.api.body import Fields, Text, parse_body
+from ds4serve.api.errors import ApiError
+from ds4serve.api.openai.messages import ConversationFields, MessageFields
+from ds4serve.api.openai.wire import to_json
+from ds4serve.api.served import ServedModel
+
+
+class TokenizeFields(ConversationFields):
+    messages: list[MessageFields] = Field([], fail_fast=True)
+    prompt: Text | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
+    add_special_tokens: bool = Field(True, validation_alias=AliasChoices("add_special_tokens", "add_special"))
+
+
+class DetokenizeFields(Fields):
+    tokens: list[int] = Field(fail_fast=True)
+
+
+def tokenize(body: bytes, model: ServedModel) -> str:
+    """The very tokens that a completion of `prompt`, or a chat of `messages`, would start from."""
+    fields = parse_body(body, TokenizeFields)
+    if bool(fields.messages) == (fields.prompt is not None):
+        raise ApiError("give either prompt or messages", param="prompt")
+    if fields.prompt is None:
+        tokens = list(model.renderer.render(fields.conversation()).tokens)
+    else:
+        tokens = model.tokenizer.encode(fields.prompt, add_bos=fields.add_special_tokens)
+    return to_json({"tokens": tokens, "count": len(tokens), "max_model_len": model.context})
+
+
+def detokenize(body: bytes, model: ServedModel) -> str:
+    tokens = parse_body(body, DetokenizeFields).tokens
+    model.check_tokens(tokens, "tokens")
+    text = model.tokenizer.decode(tokens)
+    return to_json({"prompt": text, "content": text})

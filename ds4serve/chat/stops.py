@@ -1,0 +1,26 @@
+"""Stop strings, found in text that arrives in pieces."""
+
+from collections.abc import Iterable
+
+
+class StopStrings:
+    """A request's stop strings. All its replies share one."""
+
+    def __init__(self, strings: Iterable[str] = ()) -> None:
+        self._strings = tuple(filter(None, strings))
+        self._beginnings = {string[:length] for string in self._strings for length in range(1, len(string))}
+
+    def cut(self, text: str) -> tuple[str, str | None]:
+        """Split text into what is safe to send, and a tail that may begin a stop string. After a stop, that is None.
+
+        The stop string that ends first wins, and then the longest, so it doesn't matter how the text arrived.
+        """
+        if not self._strings:
+            return text, ""
+        found = [(start + len(string), start) for string in self._strings if (start := text.find(string)) >= 0]
+        if found:
+            return text[: min(found)[1]], None
+        for start in range(len(text)):
+            if text[start:] in self._beginnings:
+                return text[:start], text[start:]
+        return text, ""

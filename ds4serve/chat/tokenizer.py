@@ -1,0 +1,104 @@
+"""Text to tokens and back. A marker is a token that stands outside BPE, such as the end of a turn."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from os.path import commonprefix
+
+from ds4serve.chat.bpe import Bpe
+from ds4serve.weights.vocabulary import TokenType, Vocabulary, byte_tokens
+
+Piece = str | int  # plain text, or a marker's id
+
+_MARKER_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
+_PART_OF_REPLIES = ("<think>", "</think>", "｜DSML｜")  # some files type these as control tokens
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """The text with U+FFFD for each lone surrogate, which JSON can carry and UTF-8 can't."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+class Tokenizer:
+    """A model's tokenizer. Any thread may use it."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.markers: dict[str, int] = {}
+        self.stop_tokens = frozenset(token for token in (vocabulary.eos_id, vocabulary.eot_id) if token is not None)
+        self._bytes: list[bytes] = []
+        words: dict[str, int] = {}
+        to_latin1 = {ord(char): byte for byte, char in enumerate(byte_tokens())}
+        for token, (text, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
+            if kind in _MARKER_TYPES or token in self.stop_tokens:
+                self.markers.setdefault(text, token)
+                self._bytes.append(text.encode(errors="replace"))
+            elif kind == TokenType.UNUSED:
+                self._bytes.append(b"")
+            else:
+                words.setdefault(text, token)
+                self._bytes.append(text.translate(to_latin1).encode("latin-1", errors="replace"))
+        self.markers.pop("", None)
+        self._hidden = self.stop_tokens | {
+            token
+            for text, token in self.markers.items()
+            if vocabulary.types[token] == TokenType.CONTROL and text not in _PART_OF_REPLIES
+        }
+        self._marker_pattern = re.compile(f"({_longest_of(sorted(self.markers))})")
+        self._bpe = Bpe(vocabulary, words)
+
+    def split(self, text: str) -> list[Piece]:
+        """Cut text at every marker that it spells."""
+        parts = self._marker_pattern.split(text)
+        return [self.markers[part] if index % 2 else part for index, part in enumerate(parts) if part]
+
+    def encode_pieces(self, pieces: Iterable[Piece]) -> list[int]:
+        """Encode text as plain text, whatever it spells. Texts that follow each other count as one."""
+        tokens: list[int] = []
+        text: list[str] = []
+        for piece in (*pieces, None):
+            if isinstance(piece, str):
+                text.append(piece)
+                continue
+            if text:
+                tokens += self._bpe.encode(well_formed("".join(text)))
+                text.clear()
+            if piece is not None:
+                tokens.append(piece)
+        return tokens
+
+    def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
+        """Encode a raw prompt, in which markers count. It starts with one BOS if the model wants that."""
+        tokens = self.encode_pieces(self.split(text))
+        bos = self.vocabulary.bos_id
+        if add_bos and self.vocabulary.add_bos and bos is not None and tokens[:1] != [bos]:
+            tokens.insert(0, bos)
+        return tokens
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text of tokens, markers included."""
+        return b"".join(map(self.spelling, tokens)).decode(errors="replace")
+
+    def spelling(self, token: int) -> bytes:
+        """A token's bytes. A model may have more logits than its vocabulary has tokens; those spell nothing."""
+        return self._bytes[token] if token < len(self._bytes) else b""
+
+    def visible(self, token: int) -> bytes:
+        """What a token adds to a reply: control tokens add nothing."""
+        return b"" if token in self._hidden else self.spelling(token)
+
+
+def _longest_of(texts: Sequence[str]) -> str:
+    """A pattern for the longest of some sorted texts.
+
+    It is nested like a trie. A flat list of DeepSeek's thousand markers would be tried in full at every "<".
+    """
+    if not texts:
+        return "(?!)"
+    shared = commonprefix(texts)
+    tails = [text[len(shared) :] for text in texts if text != shared]
+    if not tails:
+        return re.escape(shared)
+    branches = [_longest_of(list(group)) for _, group in groupby(tails, key=lambda tail: tail[0])]
+    return f"{re.escape(shared)}(?:{'|'.join(branches)}){'?' if shared in texts else ''}"
