@@ -1,0 +1,50 @@
+"""What an engine says about itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Phase = Literal["prefill", "decode"]
+Tier = Literal["vram", "ram"]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What is settled at start-up."""
+
+    device: Literal["cuda", "cpu", "reference"]
+    device_note: str  # what was chosen, and why
+    context: int
+    vocab_size: int
+    batched_session: int
+    plan_lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ExpertCounts:
+    """Look-ups in one tier of the expert cache. A distinct expert counts once per step."""
+
+    tier: Tier
+    phase: Phase
+    hits: int = 0
+    misses: int = 0
+    evictions: int = 0
+    missed_bytes: int = 0  # misses times the mean size of an expert that can miss
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since warm-up ended, and the load at this moment."""
+
+    prompt_tokens: int = 0  # of requests that have started, cached or not
+    cached_tokens: int = 0  # those that the prefix cache supplied
+    generation_tokens: int = 0
+    prefill_steps: int = 0
+    decode_steps: int = 0
+    preemptions: int = 0
+    non_finite: int = 0  # requests that failed on non-finite logits
+    experts: tuple[ExpertCounts, ...] = ()  # one for each tier and phase
+
+    running: int = 0
+    waiting: int = 0
+    kv_pages_used: int = 0  # by running sequences; pages that only the prefix cache keeps count as free
+    kv_pages_total: int = 0
