@@ -1,0 +1,221 @@
+"""One model on one device, and the thread that drives it. Tokens in, tokens out."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import asdict, replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Self
+
+from ds4serve.devices.backends import choose, footprint, open_device
+from ds4serve.engine.admission import check_request
+from ds4serve.engine.plan import plan_memory
+from ds4serve.engine.request import Request, Update
+from ds4serve.engine.runner import Launched, Runner
+from ds4serve.engine.scheduler import Scheduler
+from ds4serve.engine.sequence import Sequence
+from ds4serve.engine.startup import this_machine
+from ds4serve.engine.stats import EngineInfo, ExpertCounts, Phase, Stats, Tier
+from ds4serve.engine.warmup import warm_up
+from ds4serve.errors import DeviceError, UserError
+from ds4serve.kv.space import KvSpace
+from ds4serve.models.architectures import architecture_of
+from ds4serve.settings import EngineSettings
+from ds4serve.weights.file import ModelFile
+
+log = logging.getLogger(__name__)
+
+CLOSED = "the engine was closed"
+
+
+class Engine:
+    """Any thread may call the public methods. Only `generate` and `close` wait for a step."""
+
+    def __init__(self, path: Path, settings: EngineSettings) -> None:
+        """Returns once the model is loaded and warm."""
+        self._lock = threading.Lock()
+        self._live: dict[str, Sequence] = {}  # the requests that are owed a last update
+        self._failure: str | None = None
+        self._mail: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # for the engine's thread; None ends it
+        self._lookups: dict[Phase, tuple[int, int, int]] = {"prefill": (0, 0, 0), "decode": (0, 0, 0)}
+        ready: Future[EngineInfo] = Future()
+        # A CUDA context and stream are current per thread, so one thread makes every call, from the first.
+        self._thread = threading.Thread(target=self._run, args=(path, settings, ready), name="engine", daemon=True)
+        self._thread.start()
+        self.info = ready.result()
+
+    def submit(self, request: Request, emit: Callable[[Update], None]) -> None:
+        """Queues a request. `emit` is called on the engine's thread, so it should be quick."""
+        check_request(request, self.info.context, self.info.vocab_size)
+        sequence = Sequence(request, emit, self.info.context, self.plan.kv.page_tokens)
+        with self._lock:
+            self.check_health()
+            if self._live.setdefault(request.id, sequence) is not sequence:
+                raise UserError(f"request {request.id!r} is already running")
+            self._mail.put(lambda: self._scheduler.add(sequence))
+
+    def cancel(self, request_id: str) -> None:
+        """Frees a request's work, without a last update. An unknown or finished one is ignored."""
+        with self._lock:
+            if sequence := self._live.pop(request_id, None):
+                self._mail.put(lambda: self._scheduler.cancel(sequence))
+
+    def generate(self, requests: Iterable[Request]) -> list[Update]:
+        """Runs the requests together, and returns each one's updates as one."""
+        streams: dict[str, SimpleQueue[Update]] = {}
+        all_queued = threading.Event()
+        self._mail.put(all_queued.wait)  # so that their steps don't depend on a race with this thread
+        try:
+            for request in requests:
+                stream: SimpleQueue[Update] = SimpleQueue()
+                self.submit(request, stream.put)
+                streams[request.id] = stream
+            all_queued.set()
+            return [_merge(stream) for stream in streams.values()]
+        except BaseException:
+            for request_id in streams:
+                self.cancel(request_id)
+            raise
+        finally:
+            all_queued.set()
+
+    def stats(self) -> Stats:
+        with self._lock:
+            live = list(self._live.values())
+        scheduler, miss_bytes = self._scheduler, self._runner.advisor.miss_bytes
+        running = sum(sequence in scheduler.running for sequence in live)
+        tier: Tier = "vram" if self.info.device == "cuda" else "ram"
+        return Stats(
+            **asdict(scheduler.totals),
+            experts=tuple(
+                ExpertCounts(tier, phase, hits, misses, evictions, misses * miss_bytes)
+                for phase, (hits, misses, evictions) in self._lookups.items()
+            ),
+            running=running,
+            waiting=len(live) - running,
+            kv_pages_used=scheduler.space.pool.used,
+            kv_pages_total=scheduler.space.pool.count,
+        )
+
+    def check_health(self) -> None:
+        if self._failure is not None:
+            raise DeviceError(self._failure)
+
+    def close(self) -> None:
+        """Fails what is still running, and frees the device."""
+        self._mail.put(None)
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, path: Path, settings: EngineSettings, ready: Future[EngineInfo]) -> None:
+        try:
+            ready.set_result(self._load(path, settings))
+        except BaseException as error:
+            ready.set_exception(error)
+            return
+        try:
+            self._serve()
+            self._fail(CLOSED)
+        except Exception as error:
+            log.error("the engine failed: %s", error, exc_info=not isinstance(error, DeviceError | UserError))
+            self._fail(f"the engine failed: {error}")
+        _close_quietly(self._runner.device.close)
+
+    def _load(self, path: Path, settings: EngineSettings) -> EngineInfo:
+        file = ModelFile.open(path)
+        architecture = architecture_of(file)
+        kind, note = choose(settings.device)
+        self.plan = plan = plan_memory(architecture, settings, footprint(kind), this_machine(kind, file, settings))
+        device = open_device(kind, plan.workload, plan.machine.threads)
+        try:
+            self._runner = Runner(device, architecture, plan, settings.kv_rounding == "model")
+            self._runner.advisor.preload()
+            warm_up(self._runner)
+            if settings.graph:
+                self._runner.record()
+        except BaseException:
+            _close_quietly(device.close)
+            raise
+        self._scheduler = Scheduler(KvSpace(plan.kv), plan.chunk, plan.shared_chunk)
+        vocabulary = architecture.dimensions.vocabulary
+        return EngineInfo(kind, note, plan.context, vocabulary, plan.kv.sequences, tuple(plan.lines()))
+
+    def _serve(self) -> None:
+        """Launches each step before it reads the last one, so that the device never waits for the host."""
+        run_ahead = self.plan.machine.kind != "cpu"  # there a launch returns when the step is done
+        in_flight: Launched | None = None
+        while self._read_mail():
+            step = self._scheduler.schedule()
+            launched = self._runner.launch(step) if step else None
+            if in_flight:
+                self._complete(in_flight)
+            in_flight = launched
+            if in_flight and not run_ahead:
+                self._complete(in_flight)
+                in_flight = None
+
+    def _read_mail(self) -> bool:
+        """Waits while there is no work. False means that the engine is closing."""
+        while self._scheduler.idle or not self._mail.empty():
+            if self._mail.empty():
+                self._scheduler.space.audit()
+            errand = self._mail.get()
+            if errand is None:
+                return False
+            errand()
+        return True
+
+    def _complete(self, launched: Launched) -> None:
+        step, outcomes = launched.step, launched.outcomes()
+        prompts = None if step.decode else [(piece.stop - piece.start, piece.whole) for piece in step.pieces]
+        hits, misses, evictions = self._runner.advisor.learn(launched.report(), prompts)
+        phase: Phase = "decode" if step.decode else "prefill"
+        so_far = self._lookups[phase]
+        self._lookups[phase] = (so_far[0] + hits, so_far[1] + misses, so_far[2] + evictions)
+        for sequence, update in self._scheduler.complete(step, outcomes):
+            self._emit(sequence, update)
+
+    def _emit(self, sequence: Sequence, update: Update) -> None:
+        with self._lock:
+            if self._live.get(sequence.request.id) is not sequence:  # it was cancelled during the step
+                return
+            if update.finish:
+                del self._live[sequence.request.id]
+        try:
+            sequence.emit(update)
+        except Exception:
+            log.exception("request %s is cancelled, as its listener failed", sequence.request.id)
+            self.cancel(sequence.request.id)
+
+    def _fail(self, reason: str) -> None:
+        with self._lock:
+            self._failure, live = reason, list(self._live.values())
+        for sequence in live:
+            self._emit(sequence, Update(cached_tokens=sequence.cached_tokens or 0, finish="error", error=reason))
+
+
+def _merge(stream: SimpleQueue[Update]) -> Update:
+    updates = [stream.get()]
+    while not updates[-1].finish:
+        updates.append(stream.get())
+    return replace(
+        updates[-1],
+        tokens=tuple(token for update in updates for token in update.tokens),
+        logprobs=tuple(logprob for update in updates for logprob in update.logprobs),
+        prompt_logprobs=updates[0].prompt_logprobs,
+    )
+
+
+def _close_quietly(close: Callable[[], None]) -> None:
+    """A device that has failed may fail again, and the first error is the one to report."""
+    try:
+        close()
+    except DeviceError as error:
+        log.debug("closing the device failed: %s", error)

@@ -1,0 +1,277 @@
+"""Dividing memory, once. A pure function of the model's header, the settings and the machine."""
+
+from dataclasses import dataclass, replace
+
+from ds4serve.devices.backends import Kind
+from ds4serve.devices.device import Footprint, Workload
+from ds4serve.devices.experts import Board, pools_of
+from ds4serve.engine.layout import MOST_SNAPSHOTS, Measures, measure
+from ds4serve.errors import UserError
+from ds4serve.kv.space import KvShape
+from ds4serve.models.model import Architecture
+from ds4serve.settings import EngineSettings
+
+MIB, GIB = 1 << 20, 1 << 30
+LONG_CONTEXT = 131072  # what agents expect; experts give way for this much KV
+SHORTEST_CHUNK = 32
+FEWEST_SNAPSHOTS = 4
+HOST_MARGIN_BYTES = GIB  # RAM that a pinned model file must leave
+
+
+@dataclass(frozen=True)
+class Defaults:
+    chunk: int
+    shared_chunk: int  # beside running streams, which wait for a whole chunk
+    logit_rows: int
+    least_reserve_bytes: int
+    reserve_share: float
+
+
+# On CUDA a long chunk costs one pass over the link whatever its length, and the reserve holds graphs and kernels.
+# On the CPU a longer chunk gains nothing, and the reserve is for everything else that runs on the machine.
+DEFAULTS: dict[Kind, Defaults] = {
+    "cuda": Defaults(4096, 1024, 64, 512 * MIB, 1 / 64),
+    "cpu": Defaults(256, 64, 32, 512 * MIB, 1 / 8),
+    "reference": Defaults(256, 64, 32, 512 * MIB, 1 / 8),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    kind: Kind
+    memory_bytes: int  # free where the model runs: VRAM on CUDA, else RAM
+    threads: int = 1
+    pinned_bytes: int = 0  # on CUDA, the model file, which is pinned in RAM where it lies
+    pinnable_bytes: int | None = None  # the RAM that there is for it, if known
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    workload: Workload
+    chunk: int
+    shared_chunk: int
+    measures: Measures
+    kv: KvShape
+    expert_slots: tuple[int, ...]  # of each pool
+    expert_count: int
+    expert_bytes: int
+    experts_capped: bool  # --expert-cache asked for more
+    scratch_bytes: int  # activations too
+    staging_bytes: int
+    reserve_bytes: int
+
+    @property
+    def context(self) -> int:
+        return self.workload.context
+
+    @property
+    def state_slots(self) -> int:
+        return self.kv.sequences + (self.kv.snapshots or 0)
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.kv.pages * self.measures.page
+
+    @property
+    def total_bytes(self) -> int:
+        """All that is allocated. The reserve is not."""
+        caches = self.kv_bytes + self.state_slots * self.measures.slot + self.expert_bytes
+        return self.measures.weights + self.scratch_bytes + self.staging_bytes + caches
+
+    def kv_bytes_for(self, tokens: int) -> int:
+        return -(-tokens // self.kv.page_tokens) * self.measures.page
+
+    def lines(self) -> list[str]:
+        machine, kv, slots = self.machine, self.kv, sum(self.expert_slots)
+        experts = f"{slots:,} of {self.expert_count:,} experts ({slots / self.expert_count:.1%})"
+        costs = f"128k take {size(self.kv_bytes_for(1 << 17))}, 1M {size(self.kv_bytes_for(1 << 20))}"
+        state = f"{kv.sequences} running and {kv.snapshots} snapshots"
+        parts = [
+            ("dense weights", self.measures.weights, ""),
+            ("expert cache", self.expert_bytes, experts + ", --expert-cache capped to fit" * self.experts_capped),
+            ("expert staging", self.staging_bytes, ""),
+            ("KV pages", self.kv_bytes, f"{kv.pages * kv.page_tokens:,} tokens; {costs}"),
+            ("sequence state", self.state_slots * self.measures.slot, state),
+            ("scratch", self.scratch_bytes, f"prefill chunks of {self.chunk:,} tokens"),
+            ("reserve", self.reserve_bytes, ""),
+        ]
+        if machine.kind == "cuda":
+            memory, host = "VRAM", f"RAM: {size(machine.pinned_bytes)}, the model file pinned where it lies"
+        else:
+            memory, host = "RAM", f"Threads: {machine.threads}"
+        return [
+            f"{memory}: {size(self.total_bytes)} planned of {size(machine.memory_bytes)} free",
+            *(
+                f"  {name:<15}{size(nbytes):>11}  {note}".rstrip()
+                for name, nbytes, note in parts
+                if nbytes or name == "expert cache"
+            ),
+            host,
+            f"Context: {self.context:,} tokens, for up to {kv.sequences} sequences at once",
+        ]
+
+
+def size(nbytes: int) -> str:
+    unit, name = (GIB, "GiB") if nbytes >= GIB else (MIB, "MiB") if nbytes >= MIB else (1024, "KiB")
+    return f"{nbytes / unit:.2f} {name}" if unit == GIB else f"{nbytes / unit:.1f} {name}"
+
+
+def plan_memory(architecture: Architecture, settings: EngineSettings, footprint: Footprint, machine: Machine) -> Plan:
+    """The plan, or a `UserError` that says what doesn't fit and which flag to change."""
+    if settings.ctx is not None and settings.ctx > architecture.context:
+        raise UserError(f"--ctx {settings.ctx} is more than the model's context of {architecture.context} tokens")
+    if machine.pinnable_bytes is not None and machine.pinned_bytes + HOST_MARGIN_BYTES > machine.pinnable_bytes:
+        raise UserError(
+            f"on CUDA the model file is pinned in RAM, which takes {size(machine.pinned_bytes + HOST_MARGIN_BYTES)}, "
+            f"but only {size(machine.pinnable_bytes)} is available: use a smaller file, or --device cpu, which reads "
+            "experts from disk"
+        )
+    planner = _Planner(architecture, settings, footprint, machine)
+    chunk = settings.prefill_chunk or DEFAULTS[machine.kind].chunk
+    while True:
+        may_halve = settings.prefill_chunk is None and chunk > SHORTEST_CHUNK
+        try:
+            plan = planner.plan(chunk)
+            if not may_halve or plan.scratch_bytes <= machine.memory_bytes // 4:
+                return plan
+        except UserError:
+            if not may_halve:
+                raise
+        chunk //= 2
+
+
+class _Planner:
+    def __init__(self, architecture: Architecture, settings: EngineSettings, footprint: Footprint, machine: Machine):
+        self.architecture, self.settings, self.footprint, self.machine = architecture, settings, footprint, machine
+        self.defaults = DEFAULTS[machine.kind]
+        self.context = settings.ctx or architecture.context
+        self.memory = "VRAM" if machine.kind == "cuda" else "RAM"
+        reserve = max(self.defaults.least_reserve_bytes, int(machine.memory_bytes * self.defaults.reserve_share))
+        self.reserve_bytes = reserve if settings.cache_reserve is None else settings.cache_reserve
+
+        layers, pools = architecture.experts, pools_of(architecture.experts)
+        self.pool_experts = [pools.count(pool) * layers[0].count for pool in range(max(pools) + 1)]
+        self.slot_bytes = [footprint.slot_bytes(layers[pools.index(pool)]) for pool in range(max(pools) + 1)]
+        self.all_expert_bytes = self._bytes_of(self.pool_experts)
+        asked = self.all_expert_bytes
+        self.wanted_expert_bytes = min(settings.expert_cache.bytes_of(asked), asked) if settings.expert_cache else asked
+
+    def plan(self, chunk: int) -> Plan:
+        """Staging is needed only if some expert has no slot, so the plan without it is tried first."""
+        bare = self._bare(chunk, self.context)
+        if self.wanted_expert_bytes == self.all_expert_bytes:
+            room = self._room(bare)
+            if room > self.all_expert_bytes and self._least_pages(bare) * bare.measures.page <= room:
+                plan = self._fill(bare)
+                if plan.expert_bytes == self.all_expert_bytes:
+                    return plan
+        return self._fill(self._with_staging(bare))
+
+    def _bare(self, chunk: int, context: int) -> Plan:
+        """A plan without pages, expert slots and staging."""
+        architecture, sequences = self.architecture, self.settings.batched_session
+        chunk = min(chunk, context * sequences)
+        logit_rows = max(self.defaults.logit_rows, sequences)
+        workload = Workload(architecture.dimensions, max(chunk, sequences), sequences, logit_rows, context)
+        measures = measure(architecture, self.footprint, workload)
+        snapshots = None
+        if measures.slot:
+            affordable = self.machine.memory_bytes // 64 // measures.slot
+            snapshots = min(max(affordable, FEWEST_SNAPSHOTS), MOST_SNAPSHOTS) if self.settings.prefix_cache else 0
+        board = Board.nbytes(len(architecture.experts), architecture.dimensions.experts, len(self.pool_experts))
+        return Plan(
+            machine=self.machine,
+            workload=workload,
+            chunk=chunk,
+            shared_chunk=min(chunk, self.defaults.shared_chunk),
+            measures=measures,
+            kv=KvShape(0, architecture.page_tokens, sequences, snapshots, self.settings.prefix_cache),
+            expert_slots=(),
+            expert_count=sum(self.pool_experts),
+            expert_bytes=0,
+            experts_capped=False,
+            scratch_bytes=measures.activations + self.footprint.scratch_bytes(workload) + board,
+            staging_bytes=0,
+            reserve_bytes=self.reserve_bytes,
+        )
+
+    def _with_staging(self, bare: Plan) -> Plan:
+        return replace(bare, staging_bytes=self.footprint.staging_bytes(self.architecture.experts, bare.workload))
+
+    def _room(self, plan: Plan) -> int:
+        return self.machine.memory_bytes - self.reserve_bytes - plan.total_bytes
+
+    def _fill(self, bare: Plan) -> Plan:
+        """Gives the room to pages, and what they leave to experts."""
+        pages = self._pages(bare)
+        plan = bare
+        if pages * bare.kv.page_tokens < self.context:  # a shorter context needs less scratch
+            plan = self._bare(bare.chunk, pages * bare.kv.page_tokens)
+            plan = self._with_staging(plan) if bare.staging_bytes else plan
+        plan = replace(plan, kv=replace(plan.kv, pages=pages))
+
+        asked, budget = self.settings.expert_cache, min(self.wanted_expert_bytes, self._room(plan))
+        slots = self._slots(budget)
+        if asked and (asked.size_bytes or asked.share) and not any(slots):
+            raise UserError(
+                f"--expert-cache can't take effect: it gets {size(budget)} of {self.memory}, and one expert takes "
+                f"{size(min(self.slot_bytes))}; give it more, or pass 0"
+            )
+        capped = asked is not None and budget < self.wanted_expert_bytes
+        return replace(plan, expert_slots=tuple(slots), expert_bytes=self._bytes_of(slots), experts_capped=capped)
+
+    def _least_pages(self, bare: Plan) -> int:
+        """What the flags demand."""
+        settings, page_bytes = self.settings, bare.measures.page
+        needed = -(-(settings.ctx or 1) // bare.kv.page_tokens)
+        if settings.kv_cache is None:
+            return needed
+        if settings.kv_cache < needed * page_bytes:
+            what = f"--ctx {settings.ctx}" if settings.ctx else "one page"
+            raise UserError(f"--kv-cache is {size(settings.kv_cache)}, but {what} takes {size(needed * page_bytes)}")
+        return settings.kv_cache // page_bytes
+
+    def _pages(self, bare: Plan) -> int:
+        room, page_bytes, least = self._room(bare), bare.measures.page, self._least_pages(bare)
+        if least * page_bytes > room:
+            raise self._no_room(bare, least * page_bytes)
+        if self.settings.kv_cache is not None:
+            return least
+        # Enough for every sequence at full length, but no more than one long context unless the model's is longer.
+        full, long = (-(-tokens // bare.kv.page_tokens) for tokens in (self.context, LONG_CONTEXT))
+        wanted = min(full * bare.kv.sequences, max(full, long))
+        # While experts are short of room, every page costs speed.
+        contested = max(room // 24, min(long * page_bytes, room // 4))
+        return max(least, min(wanted, max(contested, room - self.wanted_expert_bytes) // page_bytes))
+
+    def _no_room(self, bare: Plan, kv_bytes: int) -> UserError:
+        settings, free = self.settings, f"{size(self.machine.memory_bytes)} of {self.memory} is free"
+        room = self._room(bare)
+        if room >= bare.measures.page:
+            flag = "--kv-cache" if settings.kv_cache is not None else f"--ctx {settings.ctx}"
+            tokens = room // bare.measures.page * bare.kv.page_tokens
+            return UserError(
+                f"{flag} takes {size(kv_bytes)} of KV, but {free} and the model leaves {size(room)} of it: "
+                f"lower it to {tokens} tokens or fewer"
+            )
+        if bare.measures.weights >= self.machine.memory_bytes:
+            advice = "use a smaller model" + " or --device cpu" * (self.machine.kind == "cuda")
+        else:
+            advice = "lower --cache-reserve, --prefill-chunk or --batched-session, or use a smaller model"
+        return UserError(
+            f"the model doesn't fit: dense weights take {size(bare.measures.weights)}, working memory "
+            f"{size(bare.total_bytes - bare.measures.weights)} and the reserve {size(self.reserve_bytes)}, "
+            f"but {free}; {advice}"
+        )
+
+    def _slots(self, budget: int) -> list[int]:
+        """The same share of every pool, rounded down, and then up while the budget lasts."""
+        slots = [count * budget // self.all_expert_bytes for count in self.pool_experts]
+        for pool, count in enumerate(self.pool_experts):
+            if slots[pool] < count and self._bytes_of(slots) + self.slot_bytes[pool] <= budget:
+                slots[pool] += 1
+        return slots
+
+    def _bytes_of(self, slots: list[int]) -> int:
+        return sum(count * nbytes for count, nbytes in zip(slots, self.slot_bytes, strict=True))

@@ -1,0 +1,171 @@
+"""Turning a step into calls on a device. A decode step is two writes, one replay and two reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4serve.devices.arguments import DRAW, Rows
+from ds4serve.devices.buffers import Arena, Buffer
+from ds4serve.devices.device import Device
+from ds4serve.engine.draws import draw_of, history_of, is_adjusted, outcomes_of, prefill_draws
+from ds4serve.engine.layout import StepBuffers, aligned
+from ds4serve.engine.plan import Plan
+from ds4serve.engine.sequence import Outcome, Piece, Step
+from ds4serve.experts.advisor import Advisor
+from ds4serve.kv.space import Change, Copy
+from ds4serve.models.model import Architecture, Room
+
+
+def padded_sizes(most: int) -> list[int]:
+    return [*(size for size in (1, 2, 4, *range(8, most, 8)) if size < most), most]
+
+
+class Packet:
+    """Arrays that lie together on the host and at the start of a buffer, so that one write carries them all."""
+
+    def __init__(self, memory: Buffer, *arrays: NDArray[Any]) -> None:
+        offsets = [0]
+        for array in arrays:
+            offsets.append(offsets[-1] + aligned(array.nbytes))
+        self.target, self.bytes = memory[: offsets[-1]], np.zeros(offsets[-1], np.uint8)
+        self.arrays: list[NDArray[Any]] = []
+        self.buffers: list[Buffer] = []
+        for array, offset in zip(arrays, offsets, strict=False):
+            self.arrays.append(self.bytes[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape))
+            self.arrays[-1][...] = array
+            self.buffers.append(Buffer.contiguous(memory.address + offset, array.shape, array.dtype))
+
+
+@dataclass(frozen=True)
+class DecodeShape:
+    inputs: Packet  # draws, positions, slots and picks
+    drawn: Buffer
+    run: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step on its way. Each callable waits for its result, once."""
+
+    step: Step
+    drawn: Callable[[], NDArray[Any]]
+    report: Callable[[], NDArray[np.uint8]]
+
+    def outcomes(self) -> list[Outcome]:
+        return outcomes_of(self.step.pieces, self.drawn())
+
+
+class Runner:
+    def __init__(self, device: Device, architecture: Architecture, plan: Plan, kv_rounding: bool) -> None:
+        self.device, self.plan = device, plan
+        workload = plan.workload
+        self.pages = device.buffer((plan.kv.pages, plan.measures.page), np.uint8)
+        self.slots = device.buffer((plan.state_slots, plan.measures.slot), np.uint8)
+        self.buffers = StepBuffers(device, workload, plan.kv.page_tokens)
+        room = Room(device, Arena(self.pages), Arena(self.slots), workload.rows, workload.logit_rows, kv_rounding)
+        self.model = architecture.build(room)
+        cache = device.expert_cache(architecture.experts, plan.expert_slots)
+        self.advisor = Advisor(device, cache, architecture.dimensions.experts_used)
+
+        # Each slot's draw. The extra last one is for padding rows.
+        self._draws = np.zeros(workload.decode_rows + 1, DRAW)
+        self._draws["slot"] = self._draws["forced"] = self._draws["top_logprobs"] = -1
+        self._shapes = {size: self._decode_shape(size) for size in padded_sizes(workload.decode_rows)}
+
+    def record(self) -> None:
+        """From now on, a decode step is a replay."""
+        for size, shape in self._shapes.items():
+            self._shapes[size] = DecodeShape(shape.inputs, shape.drawn, self.device.record(shape.run))
+
+    def launch(self, step: Step) -> Launched:
+        for change in step.changes:
+            self._apply(change)
+        self.advisor.advise(may_evict=step.decode)
+        drawn = self._decode(step.pieces) if step.decode else self._prefill(step.pieces)
+        return Launched(step, self.device.read_later(drawn), self.advisor.ask_report())
+
+    def _apply(self, change: Change) -> None:
+        if isinstance(change, Copy):
+            arena = self.pages if change.arena == "pages" else self.slots
+            self.device.copy(arena[change.source : change.source + 1], arena[change.target : change.target + 1])
+        else:
+            row = self.buffers.page_table[change.slot : change.slot + 1]
+            entries = row.columns(change.first, change.first + len(change.pages))
+            self.device.write(entries, np.array([change.pages], np.int32))
+
+    def _decode_shape(self, size: int) -> DecodeShape:
+        numbers = np.arange(size, dtype=np.int32)
+        inputs = Packet(self.buffers.inputs, np.zeros(size, DRAW), numbers, numbers, numbers)
+        drawn = self.buffers.drawn[:size]
+        return DecodeShape(inputs, drawn, partial(self._decode_ops, inputs, drawn))
+
+    def _decode_ops(self, inputs: Packet, drawn: Buffer) -> None:
+        draws, positions, slots, picks = inputs.buffers
+        ops, buffers = self.device.ops, self.buffers
+        tokens, no_saves = buffers.tokens[: len(slots)], Buffer.contiguous(slots.address, (0, 2), np.int32)
+        rows = Rows(tokens, positions, slots, positions, buffers.page_table, no_saves, True, self.plan.context)
+        ops.gather(buffers.history.last_tokens, slots, tokens)
+        self.model.forward(ops, self.advisor.cache, rows)
+        ops.sample(self.model.logits(ops, picks), draws, buffers.history, drawn)
+
+    def _decode(self, pieces: list[Piece]) -> Buffer:
+        if any(piece.stop - piece.start != 1 for piece in pieces):
+            raise ValueError("a decode step takes one token per sequence")
+        size = next(size for size in self._shapes if size >= len(pieces))
+        shape, padding = self._shapes[size], size - len(pieces)
+        draws, positions, slots, _ = shape.inputs.arrays
+        used = [piece.lease.slot for piece in pieces]
+        slots[:] = used + [0] * padding
+        positions[:] = [piece.start for piece in pieces] + [-1] * padding
+        self._draws.take(used + [-1] * padding, out=draws, mode="wrap")
+        draws["position"] = positions + 1
+        self.device.write(shape.inputs.target, shape.inputs.bytes)
+        shape.run()
+        return shape.drawn
+
+    def _prefill(self, pieces: list[Piece]) -> Buffer:
+        tokens: list[int] = []
+        picks: list[int] = []
+        saves: list[tuple[int, int]] = []
+        for piece in pieces:
+            row_of_zero = len(tokens) - piece.start
+            picks += [row_of_zero + position for position in (*piece.scored, piece.stop - 1)]
+            saves += [(row_of_zero + save.length - 1, save.slot) for save in piece.saves]
+            tokens += piece.sequence.tokens[piece.start : piece.stop]
+            if piece.draws:
+                self._prepare_sampler(piece)
+        counts = [piece.stop - piece.start for piece in pieces]
+        inputs = Packet(
+            self.buffers.inputs,
+            np.array(tokens, np.int32),
+            np.concatenate([np.arange(piece.start, piece.stop, dtype=np.int32) for piece in pieces]),
+            np.array([piece.lease.slot for piece in pieces], np.int32).repeat(counts),
+            np.array([piece.start for piece in pieces], np.int32).repeat(counts),
+            np.array(saves, np.int32).reshape(-1, 2),
+            np.array(picks, np.int32),
+            np.concatenate([prefill_draws(piece) for piece in pieces]),
+        )
+        self.device.write(inputs.target, inputs.bytes)
+
+        ops, buffers, block = self.device.ops, self.buffers, self.plan.workload.logit_rows
+        ids, positions, slots, firsts, saved, picked, draws = inputs.buffers
+        longest = max(piece.stop for piece in pieces)
+        rows = Rows(ids, positions, slots, firsts, buffers.page_table, saved, False, longest)
+        self.model.forward(ops, self.advisor.cache, rows)
+        for first in range(0, len(picks), block):
+            some = slice(first, min(first + block, len(picks)))
+            ops.sample(self.model.logits(ops, picked[some]), draws[some], buffers.history, buffers.drawn[some])
+        return buffers.drawn[: len(picks)]
+
+    def _prepare_sampler(self, piece: Piece) -> None:
+        request, history = piece.sequence.request, self.buffers.history
+        row = slice(piece.lease.slot, piece.lease.slot + 1)
+        self._draws[row] = draw_of(request, piece.lease.slot)
+        if is_adjusted(request.sampling):
+            seen, bias = history_of(piece.sequence, self.plan.workload.model.vocabulary)
+            self.device.write(history.seen[row], seen)
+            self.device.write(history.bias[row], bias)

@@ -1,0 +1,213 @@
+"""Deciding what the next step holds. Plain logic: no device, no threads."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from ds4serve.engine.request import Update
+from ds4serve.engine.sequence import Outcome, Piece, Sequence, Step
+from ds4serve.kv.space import KvSpace, Lease
+
+ROWS_PER_DECODE = 32  # running streams get a step for every so many prompt tokens that were put before them
+NON_FINITE = "the model produced non-finite logits"
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    prefill_steps: int = 0
+    decode_steps: int = 0
+    preemptions: int = 0
+    non_finite: int = 0
+
+
+class Scheduler:
+    """Steps are completed in the order in which they were scheduled. Only a decode step may follow one in flight.
+
+    The space must hold the longest sequence alone. Then the oldest one always advances, as it is never preempted.
+    """
+
+    def __init__(self, space: KvSpace, chunk: int, shared_chunk: int) -> None:
+        """A prefill step has up to `chunk` rows, or `shared_chunk` while other sequences are decoding."""
+        self.space = space
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, Lease] = {}  # oldest first
+        self.totals = Totals()
+        self._chunk, self._shared_chunk = chunk, shared_chunk
+        self._in_flight = 0
+        self._owed_rows = 0  # prefilled at the expense of running streams
+        self._may_admit = False  # something has changed since the queue was last looked at
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.running)
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self._may_admit = True
+
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence.ended:
+            return
+        sequence.ended = self._may_admit = True
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
+        elif sequence.launched == sequence.confirmed:
+            self._release(sequence)
+
+    def schedule(self) -> Step | None:
+        """The next step. None if there is no work, or if the steps in flight must be completed first."""
+        if self._may_admit:
+            self._admit()
+        decoding, prefilling = [], []
+        for sequence in self.running:
+            if sequence.ended:
+                continue
+            if sequence.decoding:
+                if sequence.launched + 1 < sequence.most_tokens:
+                    decoding.append(sequence)
+            elif sequence.launched < len(sequence.tokens):
+                prefilling.append(sequence)
+
+        if not decoding:
+            self._owed_rows = 0
+        if prefilling and self._owed_rows < ROWS_PER_DECODE:
+            # Launching a prefill takes long, and would hold back the tokens of a step in flight.
+            return None if self._in_flight else self._prefill(prefilling, bool(decoding))
+        return self._decode(decoding) if decoding else None
+
+    def complete(self, step: Step, outcomes: list[Outcome]) -> list[tuple[Sequence, Update]]:
+        """Takes in a step's results, and returns the news for each sequence that has any."""
+        self._in_flight -= 1
+        news = []
+        for piece, outcome in zip(step.pieces, outcomes, strict=True):
+            sequence = piece.sequence
+            sequence.confirmed = piece.stop
+            sequence.poisoned |= not outcome.finite
+            if not step.decode:
+                self._may_admit = True
+                if sequence.poisoned:
+                    self.space.abandon(piece.saves)
+                else:
+                    self.space.publish(piece.lease, piece.start, piece.stop, piece.saves)
+            if not sequence.ended and (update := self._advance(piece, outcome)):
+                sequence.ended = update.finish is not None
+                news.append((sequence, update))
+            if sequence.ended and sequence.launched == sequence.confirmed:
+                self._release(sequence)
+        return news
+
+    def _admit(self) -> None:
+        """Starts sequences in order of arrival, each with pages for all the tokens that it has."""
+        self._may_admit = False
+        passed_over = []
+        while self.waiting and self.space.free_slots:
+            sequence = self.waiting[0]
+            if self._prefix_is_coming(sequence):
+                passed_over.append(self.waiting.popleft())
+                continue
+            # A spare page for each running sequence keeps the newcomer from being preempted at once.
+            lease = self.space.lease(sequence.chain, sequence.reusable, spare_pages=len(self.running))
+            if lease is None:
+                break
+            self.running[self.waiting.popleft()] = lease
+            sequence.launched = sequence.confirmed = lease.cached
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = min(lease.cached, len(sequence.request.prompt))
+                self.totals.prompt_tokens += len(sequence.request.prompt)
+                self.totals.cached_tokens += sequence.cached_tokens
+        self.waiting.extendleft(reversed(passed_over))
+
+    def _prefix_is_coming(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to compute a page that this one could reuse."""
+        if not self.space.shape.prefix_cache:
+            return False
+        size = self.space.shape.page_tokens
+        for other in self.running:
+            pages = other.confirmed // size + 1
+            within_both = pages * size <= min(sequence.reusable, len(other.request.prompt))
+            if within_both and other.chain.key(pages) == sequence.chain.key(pages):
+                return True
+        return False
+
+    def _prefill(self, sequences: list[Sequence], beside_streams: bool) -> Step:
+        most = self._shared_chunk if beside_streams else self._chunk
+        left = {sequence: len(sequence.tokens) - sequence.launched for sequence in sequences}
+        # The oldest is sure of half the step. Prompts that can finish in the rest needn't wait for it.
+        rows = dict.fromkeys(sequences, 0)
+        rows[sequences[0]] = min(left[sequences[0]], -(-most // 2))
+        room = most - rows[sequences[0]]
+        for sequence in sequences[1:]:
+            if left[sequence] <= room:
+                rows[sequence] = left[sequence]
+                room -= left[sequence]
+        for sequence in sequences:
+            more = min(left[sequence] - rows[sequence], room)
+            rows[sequence] += more
+            room -= more
+
+        if beside_streams:
+            self._owed_rows += most - room if room else max(most, ROWS_PER_DECODE)
+        self.totals.prefill_steps += 1
+        return self._step(False, [self._prefill_piece(sequence, count) for sequence, count in rows.items() if count])
+
+    def _prefill_piece(self, sequence: Sequence, rows: int) -> Piece:
+        start, stop = sequence.launched, sequence.launched + rows
+        sequence.launched = stop
+        sequence.decoding = stop == len(sequence.tokens) and sequence.finish() is None
+        saves = self.space.plan_saves([length for length in sequence.snapshot_lengths if start < length <= stop])
+        scored = sequence.to_score(start, stop)
+        return Piece(sequence, self.running[sequence], start, stop, sequence.decoding, scored, saves)
+
+    def _decode(self, sequences: list[Sequence]) -> Step | None:
+        size = self.space.shape.page_tokens
+        for sequence in sequences:
+            lease = self.running[sequence]
+            if sequence.launched == len(lease.pages) * size and not self.space.grow(lease):
+                if self._in_flight:
+                    return None
+                self._preempt(next(reversed(self.running)))
+                return self.schedule()
+        pieces = []
+        for sequence in sequences:
+            pieces.append(Piece(sequence, self.running[sequence], sequence.launched, sequence.launched + 1))
+            sequence.launched += 1
+        self._owed_rows = max(self._owed_rows - ROWS_PER_DECODE, 0)
+        self.totals.decode_steps += 1
+        return self._step(True, pieces)
+
+    def _step(self, decode: bool, pieces: list[Piece]) -> Step:
+        self._in_flight += 1
+        return Step(decode, pieces, self.space.take_changes())
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.space.release(self.running.pop(sequence), sequence.confirmed)
+        sequence.decoding = False
+        self.waiting.appendleft(sequence)
+        self.totals.preemptions += 1
+
+    def _advance(self, piece: Piece, outcome: Outcome) -> Update | None:
+        sequence, cached = piece.sequence, piece.sequence.cached_tokens or 0
+        if sequence.poisoned:
+            self.totals.non_finite += 1
+            return Update(cached_tokens=cached, finish="error", error=NON_FINITE)
+        if sequence.scores is not None:
+            sequence.scores += outcome.scores
+        if piece.stop < len(sequence.tokens):
+            return None
+        scores, sequence.scores = tuple(sequence.scores or ()), None
+        if not piece.draws:
+            return Update((), (), scores, cached, sequence.finish())
+        sequence.tokens.append(outcome.token)
+        self.totals.generation_tokens += 1
+        logprobs = (outcome.logprob,) if outcome.logprob else ()
+        return Update((outcome.token,), logprobs, scores, cached, sequence.finish())
+
+    def _release(self, sequence: Sequence) -> None:
+        lease = self.running.pop(sequence)
+        if sequence.poisoned:
+            self.space.discard(lease)
+        else:
+            self.space.release(lease, sequence.confirmed)
+        self._may_admit = True

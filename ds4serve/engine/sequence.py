@@ -1,0 +1,78 @@
+"""A request's progress, and the steps that advance it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ds4serve.engine.request import Finish, Logprob, Request, Update
+from ds4serve.kv.prefix import Chain
+from ds4serve.kv.snapshots import snapshot_lengths
+from ds4serve.kv.space import Change, Lease, Save
+
+
+class Sequence:
+    def __init__(self, request: Request, emit: Callable[[Update], None], context: int, page_tokens: int) -> None:
+        self.request, self.emit = request, emit
+        self.tokens = [*request.prompt, *request.generated]  # those that the host has seen
+        self.most_tokens = min(len(request.prompt) + request.max_tokens, context)
+        self.chain = Chain(self.tokens, page_tokens, request.cache_salt)
+        self.snapshot_lengths = snapshot_lengths(len(request.prompt), request.snapshot_positions)
+        self.cached_tokens: int | None = None  # known once it first starts
+        self.scores: list[Logprob] | None = [] if request.score_prompt else None  # None once reported
+        self.ended = False  # it gets no more steps and no more updates
+        self.poisoned = False  # by non-finite logits
+
+        # These begin again after a preemption.
+        self.launched = 0  # positions that are cached, computed or in a step in flight
+        self.confirmed = 0  # the same, without steps in flight
+        self.decoding = False  # the device holds its next token
+
+    @property
+    def reusable(self) -> int:
+        """The first position whose logits are needed. A prefix hit ends there at the latest."""
+        return len(self.tokens) - 1 if self.scores is None else len(self.scores)
+
+    def to_score(self, start: int, stop: int) -> range:
+        """Those positions whose logits score the next token of the prompt."""
+        if self.scores is None:
+            return range(0)
+        return range(max(start, len(self.scores)), min(stop, len(self.request.prompt) - 1))
+
+    def finish(self) -> Finish | None:
+        """Why the reply is complete, if it is."""
+        if self.tokens[-1] in self.request.stop_tokens and len(self.tokens) > len(self.request.prompt):
+            return "stop"
+        return "length" if len(self.tokens) >= self.most_tokens else None
+
+
+class Piece(NamedTuple):
+    """One sequence's rows in a step. The last row's logits are always checked, whether or not it draws a token."""
+
+    sequence: Sequence
+    lease: Lease
+    start: int
+    stop: int
+    draws: bool = True
+    scored: range = range(0)
+    saves: tuple[Save, ...] = ()
+
+    @property
+    def whole(self) -> int:
+        """The rows of the prefill that this piece is part of."""
+        return len(self.sequence.tokens) - self.lease.cached
+
+
+@dataclass(frozen=True)
+class Step:
+    decode: bool
+    pieces: list[Piece]
+    changes: list[Change]  # to pages, slots and the page table; they come first
+
+
+class Outcome(NamedTuple):
+    """What the device made of a piece."""
+
+    token: int
+    finite: bool = True
+    logprob: Logprob | None = None
+    scores: tuple[Logprob, ...] = ()

@@ -1,0 +1,51 @@
+"""The cache's policy: a decayed count of uses for each expert, and the resident ones that score least."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+HALF_LIFE_USES = 8  # a use counts half after the steps in which one stream uses an average expert so many times
+PROMPT_STEPS = 8  # a whole prompt weighs at most as much as so many decode steps
+
+
+class Policy:
+    def __init__(self, pools: Sequence[int], experts: int, experts_used: int) -> None:
+        """`pools` holds each layer's pool."""
+        self._decay = np.float32(0.5 ** (experts_used / (HALF_LIFE_USES * experts)))
+        # The floor keeps scores from decaying into slow denormals. Its slope makes unused experts leave all layers
+        # alike, the last preloaded first.
+        self._floor = np.tile(np.linspace(2e-20, 1e-20, experts, dtype=np.float32), (len(pools), 1))
+        self.scores = self._floor.copy()  # [layers, experts]
+        pool_of = np.repeat(pools, experts)
+        self._members = [pool_of == pool for pool in range(max(pools) + 1)]
+
+    def count_decode(self, uses: NDArray[np.int32]) -> None:
+        self.scores *= self._decay
+        self.scores += uses.astype(np.float32)
+        np.maximum(self.scores, self._floor, out=self.scores)
+
+    def count_prefill(self, uses: NDArray[np.int32], pieces: Sequence[tuple[int, int]]) -> None:
+        """`pieces` holds each sequence's rows in the step, and in its whole prefill."""
+        steps = sum(rows * min(1, PROMPT_STEPS / whole) for rows, whole in pieces)
+        self.scores += uses.astype(np.float32) * np.float32(steps / sum(rows for rows, _ in pieces))
+
+    def victims(self, pool: int, slot_of: NDArray[np.int32], most: int) -> NDArray[np.int32]:
+        """The numbers of the pool's resident experts, lowest score first."""
+        resident = np.flatnonzero((slot_of.ravel() >= 0) & self._members[pool])
+        # Positive floats order as their bits do. Sorting numbers with the index inside is faster than argsort.
+        keys = self.scores.view(np.int32).take(resident).astype(np.int64)
+        keys <<= 32
+        keys |= resident
+        if len(keys) > most:
+            keys.partition(most)
+        return np.sort(keys[:most]).astype(np.int32)
+
+
+def spread(pools: Sequence[int], slots: Sequence[int]) -> list[int]:
+    """Each layer's even share of its pool's slots."""
+    shares = []
+    for layer, pool in enumerate(pools):
+        before, layers = pools[:layer].count(pool), pools.count(pool)
+        shares.append(slots[pool] * (before + 1) // layers - slots[pool] * before // layers)
+    return shares

@@ -1,0 +1,150 @@
+"""Lending pages and slots to sequences. This is bookkeeping only: it lists what the device must do to follow."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ds4serve.kv.pages import PagePool
+from ds4serve.kv.prefix import Chain, PrefixIndex
+from ds4serve.kv.snapshots import SHORTEST
+
+
+@dataclass(frozen=True)
+class KvShape:
+    pages: int
+    page_tokens: int
+    sequences: int  # the first slots; those of the snapshots follow
+    snapshots: int | None  # None if the model keeps nothing outside its pages
+    prefix_cache: bool = True
+
+
+@dataclass(frozen=True)
+class Copy:
+    arena: Literal["pages", "slots"]
+    source: int
+    target: int
+
+
+@dataclass(frozen=True)
+class TableEntries:
+    """A run of one row of the page table."""
+
+    slot: int
+    first: int
+    pages: tuple[int, ...]
+
+
+Change = Copy | TableEntries
+
+
+@dataclass(frozen=True)
+class Save:
+    """A snapshot that a prefill step takes."""
+
+    length: int  # the tokens that it has consumed
+    slot: int
+
+
+@dataclass(eq=False)
+class Lease:
+    """What one running sequence holds."""
+
+    chain: Chain
+    slot: int
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0  # tokens that the prefix cache supplied
+
+
+class KvSpace:
+    def __init__(self, shape: KvShape) -> None:
+        self.shape = shape
+        self.pool = PagePool(shape.pages)
+        snapshot_slots = None if shape.snapshots is None else range(shape.sequences, shape.sequences + shape.snapshots)
+        self._index = PrefixIndex(self.pool, snapshot_slots)
+        self._free_slots = list(reversed(range(shape.sequences)))
+        self._changes: list[Change] = []
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._free_slots)
+
+    def take_changes(self) -> list[Change]:
+        """What the device must do, in this order, before its next step. Sources stay intact until then."""
+        changes, self._changes = self._changes, []
+        return changes
+
+    def lease(self, chain: Chain, reusable: int, spare_pages: int = 0) -> Lease | None:
+        """A slot, and pages for the whole chain, with up to `reusable` tokens already in them.
+
+        None if that would leave fewer than `spare_pages`.
+        """
+        size = self.shape.page_tokens
+        hit = self._index.match(chain, reusable)
+        shared = hit.pages[: hit.length // size]
+        fresh = -(-len(chain.tokens) // size) - len(shared)
+        revived = sum(not self.pool.is_used(page) for page in shared)
+        if not self._free_slots or fresh + revived + spare_pages > self.pool.available:
+            return None
+
+        for page in shared:
+            self.pool.share(page)
+        lease = Lease(chain, self._free_slots.pop(), [*shared, *(self._take_page() for _ in range(fresh))], hit.length)
+        if hit.length % size and hit.pages[-1] != lease.pages[len(shared)]:
+            self._changes.append(Copy("pages", hit.pages[-1], lease.pages[len(shared)]))
+        if hit.snapshot is not None:
+            self._changes.append(Copy("slots", hit.snapshot, lease.slot))
+        self._changes.append(TableEntries(lease.slot, 0, tuple(lease.pages)))
+        return lease
+
+    def grow(self, lease: Lease) -> bool:
+        """Adds one page, if there is any."""
+        if not self.pool.available:
+            return False
+        page = self._take_page()
+        self._changes.append(TableEntries(lease.slot, len(lease.pages), (page,)))
+        lease.pages.append(page)
+        return True
+
+    def plan_saves(self, lengths: list[int]) -> tuple[Save, ...]:
+        """Reserves snapshot slots, for the longest first. They go to `publish` or `abandon` once the step is read."""
+        slots = ((length, self._index.take_snapshot_slot()) for length in reversed(lengths))
+        return tuple(reversed([Save(length, slot) for length, slot in slots if slot is not None]))
+
+    def publish(self, lease: Lease, start: int, stop: int, saves: tuple[Save, ...] = ()) -> None:
+        """Lets others reuse positions that have been computed and found finite."""
+        if self.shape.prefix_cache:
+            self._index.publish(lease.chain, lease.pages, start, stop)
+        for save in saves:
+            self._index.publish_snapshot(lease.chain, lease.pages, save.length, save.slot)
+
+    def abandon(self, saves: tuple[Save, ...]) -> None:
+        for save in saves:
+            self._index.return_snapshot_slot(save.slot)
+
+    def release(self, lease: Lease, consumed: int) -> None:
+        """Ends a lease whose state has consumed that many tokens, and keeps them for later requests."""
+        saves = self.plan_saves([consumed] if consumed >= SHORTEST and consumed > lease.cached else [])
+        self._changes += [Copy("slots", lease.slot, save.slot) for save in saves]
+        self.publish(lease, 0, consumed, saves)
+        self._give_back(lease)
+
+    def discard(self, lease: Lease) -> None:
+        """Ends a lease, and withdraws all that it added to the prefix cache."""
+        for page in lease.pages[lease.cached // self.shape.page_tokens :]:
+            self._index.drop_page(page)
+        self._give_back(lease)
+
+    def audit(self) -> None:
+        """Checks that nothing has leaked. No lease may be open."""
+        self._index.audit()
+        if sorted(self._free_slots) != list(range(self.shape.sequences)):
+            raise AssertionError("sequence slots leaked")
+
+    def _take_page(self) -> int:
+        page = self.pool.take()
+        self._index.drop_page(page)
+        return page
+
+    def _give_back(self, lease: Lease) -> None:
+        for page in reversed(lease.pages):  # a page is useless without those before it, so it should go first
+            self.pool.release(page)
+        self._free_slots.append(lease.slot)
