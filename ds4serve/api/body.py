@@ -11,6 +11,7 @@ from ds4serve.api.errors import ApiError
 from ds4serve.api.limits import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_VALUES
 from ds4serve.chat.tokenizer import well_formed
 
+_MAX_READ_BYTES = 16 * MAX_BODY_BYTES
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], dtype=np.int8)
 
@@ -32,14 +33,20 @@ F = TypeVar("F", bound=Fields)
 
 
 async def read_body(request: Request) -> bytes:
+    """A body somewhat over the limit is still read: most clients see no response until they have sent it all."""
+    too_large = _too_large(f"is larger than {MAX_BODY_BYTES >> 20} MiB")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
-        raise _too_large(f"is larger than {MAX_BODY_BYTES >> 20} MiB")
-    body = bytearray()
+    if declared.isdecimal() and float(declared) > _MAX_READ_BYTES:
+        raise too_large
+    body, size = bytearray(), 0
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise _too_large(f"is larger than {MAX_BODY_BYTES >> 20} MiB")
+        size += len(chunk)
+        if size <= MAX_BODY_BYTES:
+            body += chunk
+        elif size > _MAX_READ_BYTES:
+            break
+    if size > MAX_BODY_BYTES:
+        raise too_large
     return bytes(body)
 
 

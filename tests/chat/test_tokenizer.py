@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ds4serve.chat.tokenizer import Tokenizer
+from ds4serve.errors import UserError
+from ds4serve.weights.vocabulary import TokenType, Vocabulary, byte_tokens
+
+
+def vocabulary_of(words, markers=("<eos>",), merges=(), pre_tokenizer="refact"):
+    types = (TokenType.CONTROL,) * len(markers) + (TokenType.NORMAL,) * len(words)
+    return Vocabulary((*markers, *words), types, tuple(merges), pre_tokenizer, 0, 0, False, None)
+
+
+def words_of(text, pre_tokenizer):
+    """With a merge for every cut of every substring, each word becomes one token."""
+    spelt = "".join(byte_tokens()[byte] for byte in text.encode())
+    words = sorted({spelt[start:end] for end in range(len(spelt) + 1) for start in range(end)})
+    merges = [f"{word[:cut]} {word[cut:]}" for word in words for cut in range(1, len(word))]
+    tokenizer = Tokenizer(vocabulary_of(words, merges=merges, pre_tokenizer=pre_tokenizer))
+    return [tokenizer.decode([token]) for token in tokenizer.encode(text)]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["It", "'s", " a", " ", " test", "!?", "\n\n ", " x"],
+        ["a", " ", " 12", " 345"],  # cutting out digits first would join the two spaces
+        ["中文abc", "_", "x"],
+    ],
+)
+def test_granite_cuts_words_as_gpt2_does(words):
+    assert words_of("".join(words), "refact") == words
+
+
+@pytest.mark.parametrize("name", ["joyai-llm", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["123", "456", "7", " ", "89"],
+        ["abc", "中文かな", " def한글"],  # Hangul is outside the ranges of the second pass
+        ["self", ".name", "_x", " ==", " y", ");\n\n", "   ", " z"],
+        ["a", " \n \n", " ", " b", "  "],
+        ["e\u0301te\u0301", " €😀", "\u00a0x"],
+    ],
+)
+def test_deepseek_cuts_numbers_then_ideographs_then_words(name, words):
+    assert words_of("".join(words), name) == words
+
+
+def test_merges_apply_in_their_order():
+    tokenizer = Tokenizer(vocabulary_of(["a", "b", "c", "ab", "bc"], merges=["b c", "a b"]))
+    assert tokenizer.encode("abc") == [1, 5]
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.text())
+def test_any_text_comes_back(granite, deepseek, text):
+    for tokenizer in granite, deepseek:
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_a_raw_prompt_has_the_longest_marker_at_each_place():
+    tokenizer = Tokenizer(vocabulary_of(byte_tokens(), markers=["<a>", "<a>.", "<a>..b", "[x]"]))
+    assert tokenizer.split("<a<a>..[x]<a>..b<a>") == ["<a", 1, ".", 3, 2, 0]
+
+
+def test_no_merge_leads_to_a_marker():
+    tokenizer = Tokenizer(vocabulary_of(["<", ">"], markers=["<>"], merges=["< >"]))
+    assert tokenizer.encode_pieces(["<", ">"]) == [1, 2]
+    assert tokenizer.encode("<>") == [0]
+
+
+def test_a_lone_surrogate_becomes_the_replacement_character(granite):
+    assert granite.decode(granite.encode("a\ud83d\x00b")) == "a\ufffd\x00b"
+
+
+def test_bos_is_added_once_where_the_model_wants_it(deepseek):
+    tokenizer = Tokenizer(replace(deepseek.vocabulary, add_bos=True))
+    plain = deepseek.encode("x")
+    assert len(plain) == 1
+    assert tokenizer.encode("x") == tokenizer.encode("<｜begin▁of▁sentence｜>x") == [0, *plain]
+    assert tokenizer.encode("x", add_bos=False) == plain
+
+
+def test_thinking_tags_show_in_replies_even_when_typed_as_control():
+    tokenizer = Tokenizer(vocabulary_of(["a"], markers=["<eos>", "<role>", "</think>"]))
+    assert [tokenizer.visible(token) for token in range(5)] == [b"", b"", b"</think>", b"a", b""]
+
+
+def test_an_unknown_pre_tokenizer_is_named():
+    with pytest.raises(UserError, match="'qwen2'.*refact"):
+        Tokenizer(vocabulary_of(["a"], pre_tokenizer="qwen2"))
+
+
+def test_a_long_run_of_spaces_is_within_the_regex_engines_limits(deepseek):
+    assert len(deepseek.encode(" " * 1_100_000 + ".")) == 1_100_001
