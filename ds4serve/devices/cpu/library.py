@@ -1,0 +1,80 @@
+"""Loading the C++ kernels, and running lists of calls on their threads."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+
+from ds4serve.devices.codebook import iq2_xxs_grid
+from ds4serve.errors import DeviceError, UserError
+
+FOLDER = Path(__file__).parent
+PORTABLE = "portable"
+
+
+def instruction_sets() -> list[str]:
+    """Those that the kernels can use on this processor, the best first."""
+    return bytes(_load(PORTABLE).instruction_sets()).decode().split()
+
+
+class Machine:
+    """A pool of threads with their scratch. ctypes lets go of the GIL while they run."""
+
+    def __init__(self, instruction_set: str, threads: int, thread_bytes: int, shared_bytes: int) -> None:
+        if instruction_set not in instruction_sets():
+            raise UserError(f"this processor can't run the {instruction_set} kernels")
+        self._library = _load(instruction_set)
+        self._handle = ctypes.c_void_p()
+        self._recording: list[bytes] | None = None
+        self._failure: str | None = None
+        grid, handle = iq2_xxs_grid().tobytes(), ctypes.byref(self._handle)
+        if failure := self._library.open_machine(threads, thread_bytes, shared_bytes, grid, handle):
+            raise UserError(f"can't start {threads} CPU threads ({failure.decode()}); lower --threads")
+
+    def issue(self, calls: bytes) -> None:
+        if self._recording is None:
+            self.run(calls)
+        else:
+            self._recording.append(calls)
+
+    def record(self, step: Callable[[], object]) -> bytes:
+        self._recording = []
+        try:
+            step()
+            return b"".join(self._recording)
+        finally:
+            self._recording = None
+
+    def run(self, calls: bytes) -> None:
+        """A failure is final, since it may leave a slot half filled."""
+        self.check()
+        if failure := self._library.run_step(self._handle, calls, len(calls)):
+            self._failure = failure.decode(errors="replace")
+            self.check()
+
+    def check(self) -> None:
+        if self._failure:
+            raise DeviceError(self._failure)
+
+    def close(self) -> None:
+        self._failure = "the CPU device is closed"
+        self._library.close_machine(self._handle)
+        self._handle = ctypes.c_void_p()
+
+
+def _load(instruction_set: str) -> ctypes.CDLL:
+    path = FOLDER / ("libkernels.so" if instruction_set == PORTABLE else f"libkernels_{instruction_set}.so")
+    if not path.exists():
+        raise UserError(f"the CPU kernels aren't built ({path} is missing); run `make build`, or reinstall ds4serve")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise UserError(f"the CPU kernels can't be loaded ({error}); run `make build`, or reinstall ds4serve") from None
+    pointer, integer, text = ctypes.c_void_p, ctypes.c_int64, ctypes.c_char_p
+    for function, result, arguments in (
+        (library.instruction_sets, text, []),
+        (library.open_machine, text, [integer, integer, integer, text, pointer]),
+        (library.run_step, text, [pointer, text, integer]),
+        (library.close_machine, None, [pointer]),
+    ):
+        function.restype, function.argtypes = result, arguments
+    return library

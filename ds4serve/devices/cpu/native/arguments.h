@@ -1,0 +1,112 @@
+// What ops take, as `../encoding.py` lays it out: every field is 8 bytes. devices/arguments.py says what they mean.
+#pragma once
+
+#include <cstdint>
+
+using byte = unsigned char;
+using Int = int64_t;
+
+inline Int divide_up(Int a, Int b) { return (a + b - 1) / b; }
+
+// A buffer. An absent one has no data.
+struct View {
+  byte* data;
+  Int rows, columns;  // all dimensions but the first count as columns
+  Int stride;         // in bytes
+
+  explicit operator bool() const { return data; }
+  template <class T = float>
+  T* row(Int i) const {
+    return reinterpret_cast<T*>(data + i * stride);
+  }
+  int32_t integer(Int i) const { return *row<int32_t>(i); }
+};
+
+// Rows of a tensor, where they lie in a file.
+struct Stored {
+  const char* path;
+  Int descriptor, offset;
+  Int type, rows, columns, row_bytes;
+};
+
+// A tensor in memory, laid out as panels.h describes.
+struct Weights {
+  Stored stored;
+  byte* panels;
+};
+
+struct Rows {
+  View positions, slots, firsts, page_table, saves;
+
+  Int count() const { return positions.rows; }
+  Int position(Int row) const { return positions.integer(row); }
+  Int slot(Int row) const { return slots.integer(row); }
+  Int page(Int row, Int index) const { return page_table.row<int32_t>(slot(row))[index]; }
+  bool same_sequence(Int row, Int later) const {
+    return later < count() && slot(later) == slot(row) && position(later) == position(row) + (later - row);
+  }
+};
+
+struct Norm {
+  View weight;
+  double epsilon;
+};
+
+struct KvCache {
+  View keys, values;
+  Int heads, page_tokens, head_dim;
+};
+
+struct Mixer {
+  View weights, base, scale;
+  Int rounds;
+  double epsilon;
+};
+
+enum class Rounding : Int { none, fp8, fp4 };
+
+struct Compressor {
+  Int ratio;  // 0 if there is no compressor
+  Int overlap;
+  View position_bias;
+  Norm norm;
+  View frequencies;
+  Rounding rounding;
+  View carried, cache;
+
+  Int width() const { return norm.weight.rows; }
+};
+
+struct Routing {
+  View experts, weights;
+};
+
+struct Board {
+  View scores, victims, cursors, uses, counts, slot_of, filled;
+};
+
+// One layer's part of the expert cache.
+struct ExpertLayer {
+  Int index, pool;
+  View slots;       // the pool's
+  Stored parts[3];  // gate, up and down of the first expert; the others' follow in the file
+};
+
+struct Draw {
+  uint64_t seed;
+  int32_t choice, position, slot, forced, top_logprobs, adjusted;
+  float temperature;
+  int32_t top_k;
+  float top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
+  int32_t unused;
+};
+
+constexpr int TOP_LOGPROBS = 20;
+
+struct Drawn {
+  int32_t token, finite;
+  float logprob;
+  int32_t unused;
+  int32_t top_tokens[TOP_LOGPROBS];
+  float top_logprobs[TOP_LOGPROBS];
+};

@@ -1,0 +1,173 @@
+// DeepSeek V4's attention: the compressors, the indexer, and attention over the window and the compressed rows.
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "calls.h"
+#include "operand.h"
+#include "ring.h"
+#include "rounding.h"
+#include "span.h"
+#include "vectors.h"
+
+namespace {
+
+// The compressed row of a row's sequence with that index.
+Half* compressed(const Compressor& compressor, const Rows& rows, Int row, Int index) {
+  Int per_page = compressor.cache.columns / compressor.width();
+  return compressor.cache.row<Half>(rows.page(row, index / per_page)) + index % per_page * compressor.width();
+}
+
+// out = round(rope(norm(x), position))
+void cache_row(const float* x, const Norm& norm, const View& frequencies, Int position, Rounding rounding, Half* out,
+               Scratch& scratch) {
+  Int width = norm.weight.rows;
+  float* row = scratch.take<float>(width);
+  normalize(x, norm, row);
+  Rotation(frequencies, position, scratch).turn(row, width);
+  round_row(rounding, row, width, frequencies.rows);
+  to_halves(row, width, out);
+}
+
+struct Member {
+  const float *values, *gates, *bias;
+};
+
+void pool_members(const Member* members, Int count, Int width, float* out) {
+  for (Int i = 0; i < width; i += LANES) {
+    auto gate = [&](Int m) { return load(members[m].gates + i) + load(members[m].bias + i); };
+    Floats maximum = gate(0), mass = {}, sum = {};
+    for (Int m = 1; m < count; m++) maximum = larger(maximum, gate(m));
+    for (Int m = 0; m < count; m++) {
+      Floats weight = exponential(gate(m) - maximum);
+      mass += weight;
+      sum = multiply_add(weight, load(members[m].values + i), sum);
+    }
+    store(out + i, sum / mass);
+  }
+}
+
+// The indices of the `wanted` best of `count` scores, in rising order. Among equals the lowest win.
+void choose_best(const float* scores, Int count, Int wanted, int32_t* out, float* spare) {
+  std::copy_n(scores, count, spare);
+  std::nth_element(spare, spare + wanted - 1, spare + count, std::greater());
+  float least = spare[wanted - 1];
+  Int ties = std::count(spare, spare + wanted, least);
+  for (Int j = 0; j < count; j++) {
+    if (scores[j] > least || (scores[j] == least && ties-- > 0)) *out++ = j;
+  }
+}
+
+}  // namespace
+
+void Compress::run(Machine& machine) const {
+  Ring<float> ring{compressor.carried, x, rows};
+  Int ratio = compressor.ratio, width = compressor.width(), wide = x.columns / 2;
+  machine.pool.for_each(rows.count(), [&](Int row, Scratch& scratch) {
+    Int end = rows.position(row) + 1, start = end - ratio;
+    if (end <= 0 || end % ratio) return;
+    Member* members = scratch.take<Member>(2 * ratio);
+    Int count = 0;
+    for (Int position = compressor.overlap && start ? start - ratio : start; position < end; position++) {
+      Int half = compressor.overlap && position >= start ? width : 0;
+      const float* entry = ring.at(row, position) + half;
+      members[count++] = {entry, entry + wide, compressor.position_bias.row(position % ratio) + half};
+    }
+    float* pooled = scratch.take<float>(width);
+    pool_members(members, count, width, pooled);
+    Half* out = compressed(compressor, rows, row, start / ratio);
+    cache_row(pooled, compressor.norm, compressor.frequencies, start, compressor.rounding, out, scratch);
+  });
+  ring.carry_on(machine);
+}
+
+void Index::run(Machine& machine) const {
+  Int width = keys.width(), heads = weights.columns;
+  machine.pool.for_each(rows.count(), [&](Int row, Scratch& scratch) {
+    Int count = (rows.position(row) + 1) / keys.ratio;
+    int32_t* out = chosen.row<int32_t>(row);
+    if (count <= chosen.columns) {
+      std::iota(out, out + count, 0);
+      std::fill(out + count, out + chosen.columns, -1);
+      return;
+    }
+    float* turned = scratch.take<float>(heads * width);
+    std::copy_n(queries.row(row), heads * width, turned);
+    Rotation rotation(keys.frequencies, rows.position(row), scratch);
+    for (Int head = 0; head < heads; head++) {
+      rotation.turn(turned + head * width, width);
+      round_row(keys.rounding, turned + head * width, width, keys.frequencies.rows);
+    }
+
+    Span span(heads, width, scratch);
+    float* scores = scratch.take<float>(count + LANES);
+    for (Int start = 0; start < count; start += SPAN) {
+      Int size = std::min<Int>(SPAN, count - start);
+      const Half* cached[SPAN];
+      for (Int i = 0; i < size; i++) cached[i] = compressed(keys, rows, row, start + i);
+      span.load_keys(cached, size);
+      const float* products = span.scores(turned, heads, size);
+      for (Int i = 0; i < size; i += LANES) {
+        Floats sum = {};
+        for (Int head = 0; head < heads; head++) {
+          sum = multiply_add(splat(weights.row(row)[head]), larger(load(products + head * SPAN + i), Floats{}), sum);
+        }
+        store(scores + start + i, sum == sum ? sum : splat(-INFINITY));  // NaN can't be ranked
+      }
+    }
+    choose_best(scores, count, chosen.columns, out, scratch.take<float>(count));
+  });
+}
+
+void LatentAttention::run(Machine& machine) const {
+  Int width = kv.columns, heads = sinks.rows;
+  View fresh{machine.shared.take<byte>(rows.count() * width * sizeof(Half)), rows.count(), width, width * 2};
+  Ring<Half> ring{window, fresh, rows};
+  machine.pool.for_each(rows.count(), [&](Int row, Scratch& scratch) {
+    cache_row(kv.row(row), norm, frequencies, rows.position(row), rounding, fresh.row<Half>(row), scratch);
+  });
+
+  // A row's heads are split among tasks only as far as needed to keep the threads busy.
+  Int task_heads = divide_up(heads, divide_up(machine.pool.threads(), std::max<Int>(rows.count(), 1)));
+  Int splits = divide_up(heads, task_heads);
+  machine.pool.for_each(rows.count() * splits, [&](Int index, Scratch& scratch) {
+    Int row = index / splits, first = index % splits * task_heads, count = std::min(task_heads, heads - first);
+    Int position = rows.position(row);
+    Rotation rotation(frequencies, position, scratch);
+    float* turned = scratch.take<float>(count * width);
+    for (Int head = 0; head < count; head++) {
+      const float* query = queries.row(row) + (first + head) * width;
+      accumulate(query, width, inverse_rms(query, width, norm.epsilon), false, turned + head * width);
+      rotation.turn(turned + head * width, width);
+    }
+
+    Span span(count, width, scratch);
+    Attended result(count, width, scratch);
+    auto attend = [&](Int length, auto cached_row) {
+      for (Int start = 0; start < length; start += SPAN) {
+        Int size = std::min<Int>(SPAN, length - start);
+        const Half* cached[SPAN];
+        for (Int i = 0; i < size; i++) cached[i] = cached_row(start + i);
+        span.load_keys(cached, size);
+        span.load_values(cached, size);
+        span.attend(turned, 1 / std::sqrt(double(width)), size, result);
+      }
+    };
+    Int recent = std::min(ring.length(), position + 1);
+    attend(recent, [&](Int i) { return ring.at(row, position + 1 - recent + i); });
+    if (chosen && position >= 0) {
+      const int32_t* indices = chosen.row<int32_t>(row);
+      Int length = std::find(indices, indices + chosen.columns, -1) - indices;
+      attend(length, [&](Int i) { return compressed(compressor, rows, row, indices[i]); });
+    } else if (compressor.ratio) {
+      attend((position + 1) / compressor.ratio, [&](Int i) { return compressed(compressor, rows, row, i); });
+    }
+
+    OperandRow target(out, row, first * width);
+    for (Int head = 0; head < count; head++) result.add_sink(head, *sinks.row(first + head));
+    result.finish(target.floats);
+    for (Int head = 0; head < count; head++) rotation.turn(target.floats + head * width, width, -1);
+    target.quantize(count * width);
+  });
+  ring.carry_on(machine);
+}

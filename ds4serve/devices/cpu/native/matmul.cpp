@@ -1,0 +1,45 @@
+// Products with dense matrices.
+#include <algorithm>
+
+#include "calls.h"
+#include "tiles.h"
+#include "vectors.h"
+
+namespace {
+
+// Up to a strip's rows of one tensor, which all take the same part of the input.
+struct Task {
+  const Weights* weights;
+  Int first, end;  // in the tensor; `first` may lie inside a panel
+  Int out_column, x_column;
+};
+
+}  // namespace
+
+void Matmul::run(Machine& machine) const {
+  Int columns = parts.row<Weights>(0)->stored.columns, runs = x.columns / columns, run_rows = rows / runs;
+  Task* tasks = machine.shared.take<Task>(rows / STRIP + 2 * (parts.rows + runs));
+  Int count = 0;
+  for (Int part = 0, row = 0; part < parts.rows; part++) {
+    const Weights* weights = parts.row<Weights>(part);
+    for (Int first = 0, end; first < weights->stored.rows; row += end - first, first = end) {
+      end = std::min({first / PANEL * PANEL + STRIP, weights->stored.rows, first + run_rows - row % run_rows});
+      tasks[count++] = {weights, first, end, row, row / run_rows * columns};
+    }
+  }
+
+  // Batches come outermost, so that the inputs stay in cache while the weights stream by.
+  machine.pool.for_each(divide_up(x.rows, BATCH) * count, [&, factor = float(scale)](Int index, Scratch&) {
+    const auto& [weights, first, end, out_column, x_column] = tasks[index % count];
+    Int first_token = index / count * BATCH, tokens = std::min<Int>(BATCH, x.rows - first_token);
+    Int skipped = first % PANEL, start = first - skipped;
+    OperandRow inputs[BATCH];
+    for (Int t = 0; t < tokens; t++) inputs[t] = OperandRow(x, first_token + t, x_column);
+    alignas(64) Products products;
+    Strip strip{weights->stored, weights->panels + start * weights->stored.row_bytes, end - start};
+    multiply(strip, inputs, tokens, machine.codebook, products);
+    for (Int t = 0; t < tokens; t++) {
+      accumulate(products[t] + skipped, end - first, factor, add, out.row(first_token + t) + out_column);
+    }
+  });
+}

@@ -1,0 +1,57 @@
+// The small ops that take each row by itself.
+#include <algorithm>
+
+#include "calls.h"
+#include "operand.h"
+#include "panels.h"
+#include "types.h"
+#include "vectors.h"
+
+void Embed::run(Machine& machine) const {
+  machine.pool.for_each(out.rows, [&](Int row, Scratch& scratch) {
+    Int token = tokens.integer(row);
+    if (token < 0 || token >= table.rows) throw std::out_of_range("there is no token " + std::to_string(token));
+    byte* stored = scratch.take<byte>(table.row_bytes);
+    float* values = scratch.take<float>(table.columns);
+    read_rows(table, token, 1, stored);
+    with_type(table.type, [&]<int TYPE>() {
+      for (int g = 0; g < table.columns / GROUP; g++) {
+        blocks::dequantize<TYPE>(stored, g, machine.codebook.grid, values + g * GROUP);
+      }
+    });
+    for (Int at = 0; at < out.columns; at += table.columns) {
+      accumulate(values, table.columns, scale, false, out.row(row) + at);
+    }
+  });
+}
+
+void Gather::run(Machine&) const {
+  for (Int row = 0; row < out.rows; row++) {
+    Int pick = picks.integer(row);
+    if (pick < 0 || pick >= x.rows) throw std::out_of_range("there is no row " + std::to_string(pick) + " to gather");
+    std::memmove(out.row(row), x.row(pick), row_bytes);
+  }
+}
+
+void Normalize::run(Machine& machine) const {
+  machine.pool.for_each(x.rows, [&](Int row, Scratch&) {
+    normalize(x.row(row), norm, out.row(row));
+    OperandRow(out, row).quantize(out.columns);
+    if (exact) std::copy_n(out.row(row), out.columns, exact.row(row));
+  });
+}
+
+void Quantize::run(Machine& machine) const {
+  machine.pool.for_each(operand.rows, [&](Int row, Scratch&) { OperandRow(operand, row).quantize(operand.columns); });
+}
+
+void Scan::run(Machine& machine) const {
+  machine.pool.for_each(memory.rows, [&](Int row, Scratch&) {
+    Ints seen = {};
+    for (Int at = 0; at < memory.stride; at += 64) {
+      __builtin_prefetch(memory.row<byte>(row) + at + 2048);
+      seen |= load(memory.row<int32_t>(row) + at / 4);
+    }
+    [[maybe_unused]] volatile int32_t used = lane_max(seen);
+  });
+}

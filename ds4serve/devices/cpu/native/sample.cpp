@@ -1,0 +1,147 @@
+// Drawing tokens, and reporting their log-probabilities.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <ranges>
+
+#include "calls.h"
+#include "simd.h"
+
+namespace {
+
+constexpr uint64_t GOLDEN = 0x9e3779b97f4a7c15;
+
+uint64_t split_mix(uint64_t z) {
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return z ^ z >> 31;
+}
+
+// Calls visit(vector) over x. The last vector is filled up with `filler`.
+template <class Visit>
+void for_each_vector(const float* x, Int count, float filler, Visit visit) {
+  Int i = 0;
+  for (; i + LANES <= count; i += LANES) visit(load(x + i));
+  Floats rest = splat(filler);
+  for (int lane = 0; i < count; i++, lane++) rest[lane] = x[i];
+  visit(rest);
+}
+
+bool all_finite(const float* x, Int count) {
+  Floats zeros = {};
+  for_each_vector(x, count, 0, [&](Floats v) { zeros += v - v; });
+  return lane_sum(zeros) == 0;
+}
+
+float maximum_of(const float* x, Int count) {
+  Floats maxima = splat(-INFINITY);
+  for_each_vector(x, count, -INFINITY, [&](Floats v) { maxima = larger(v, maxima); });
+  return lane_max(maxima);
+}
+
+// The sum of e^(x - shift).
+double mass_of(const float* x, Int count, float shift = 0) {
+  double mass = 0;
+  for_each_vector(x, count, -INFINITY, [&](Floats v) { mass += lane_sum(exponential(v - shift)); });
+  return mass;
+}
+
+void adjust(const float* logits, Int count, const Draw& draw, const int32_t* seen, const float* bias, float* out) {
+  for (Int i = 0; i < count; i++) {
+    float z = logits[i] + bias[i];
+    if (seen[i] > 0) z = z > 0 ? z / draw.repetition_penalty : z * draw.repetition_penalty;
+    if (seen[i] > 1) z -= draw.presence_penalty + float(seen[i] / 2) * draw.frequency_penalty;
+    out[i] = z;
+  }
+}
+
+// The w at which the mass, summed from the top, reaches that share. It halves the range instead of sorting it.
+float nucleus_edge(float* w, Int count, double share) {
+  double total = mass_of(w, count), wanted = share * total;
+  // Even all together, those below this hold less than the mass that is left out.
+  float negligible = std::log((total - wanted) / count / 2);
+  count = std::remove_if(w, w + count, [&](float x) { return x < negligible; }) - w;
+  while (count > 1) {
+    Int half = count / 2;
+    std::nth_element(w, w + half, w + count, std::greater());
+    if (double upper = mass_of(w, half); upper >= wanted) {
+      count = half;
+    } else {
+      wanted -= upper;
+      w += half;
+      count -= half;
+    }
+  }
+  return *w;
+}
+
+// The least w that top_k, top_p and min_p keep.
+float least_kept(const float* w, Int count, const Draw& draw, Scratch& scratch) {
+  float least = -INFINITY;
+  bool top_k = draw.top_k > 0 && draw.top_k < count;
+  if (top_k || draw.top_p < 1) {
+    float* kept = scratch.take<float>(count);
+    if (top_k) least = std::partial_sort_copy(w, w + count, kept, kept + draw.top_k, std::greater())[-1];
+    if (draw.top_p < 1) {
+      float* end = std::copy_if(w, w + count, kept, [&](float x) { return x >= least; });
+      least = nucleus_edge(kept, end - kept, draw.top_p);
+    }
+  }
+  return draw.min_p > 0 ? std::max(least, std::log(draw.min_p)) : least;
+}
+
+Int choose(const float* z, Int count, const Draw& draw, Scratch& scratch) {
+  float maximum = maximum_of(z, count), temperature = draw.temperature;
+  if (temperature == 0 || !std::isfinite(maximum)) return (std::find(z, z + count, maximum) - z) % count;
+  float* w = scratch.take<float>(count);
+  for (Int i = 0; i < count; i++) w[i] = z[i] <= maximum ? (z[i] - maximum) / temperature : -INFINITY;
+  float least = least_kept(w, count, draw, scratch);
+
+  uint64_t key = split_mix(split_mix(split_mix(draw.seed + GOLDEN) + draw.choice + GOLDEN) + draw.position + GOLDEN);
+  double best = -INFINITY;
+  Int winner = 0;
+  for (Int token = 0; token < count; token++) {
+    if (w[token] < least) continue;
+    uint64_t bits = split_mix(key + GOLDEN * token);
+    // With n leading ones, 1 - u > 2^-(n + 1), so the noise is below (n + 1) ln 2. Most tokens need no logarithm.
+    if (w[token] + 0.7 * (std::countl_one(bits) + 1) < best) continue;
+    double score = w[token] - std::log(-std::log(((bits >> 41) + 0.5) * 0x1p-23));
+    if (score > best) best = score, winner = token;
+  }
+  return winner;
+}
+
+void report_logprobs(const float* logits, Int count, Int wanted, Drawn& drawn) {
+  float maximum = maximum_of(logits, count);
+  double normalizer = maximum + std::log(mass_of(logits, count, maximum));
+  drawn.logprob = logits[drawn.token] - normalizer;
+  wanted = std::min<Int>({wanted, count, TOP_LOGPROBS});
+  std::ranges::partial_sort_copy(std::views::iota(0, int(count)), std::views::counted(drawn.top_tokens, wanted),
+                                 [&](int a, int b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); });
+  for (Int i = 0; i < wanted; i++) drawn.top_logprobs[i] = logits[drawn.top_tokens[i]] - normalizer;
+}
+
+}  // namespace
+
+void Sample::run(Machine& machine) const {
+  Int vocabulary = logits.columns;
+  machine.pool.for_each(logits.rows, [&](Int row, Scratch& scratch) {
+    const Draw& draw = *draws.row<Draw>(row);
+    Drawn& answer = *drawn.row<Drawn>(row) = {};
+    if (draw.slot < 0) return;
+    answer.finite = all_finite(logits.row(row), vocabulary);
+    if (answer.finite) {
+      float* z = logits.row(row);
+      if (draw.adjusted && draw.forced < 0) {
+        z = scratch.take<float>(vocabulary);
+        adjust(logits.row(row), vocabulary, draw, seen.row<int32_t>(draw.slot), bias.row(draw.slot), z);
+      }
+      answer.token = draw.forced < 0 ? choose(z, vocabulary, draw, scratch) : draw.forced;
+      if (draw.top_logprobs >= 0) report_logprobs(logits.row(row), vocabulary, draw.top_logprobs, answer);
+    }
+    if (draw.forced >= 0) return;
+    *last_tokens.row<int32_t>(draw.slot) = answer.token;
+    if (draw.adjusted) seen.row<int32_t>(draw.slot)[answer.token] += 2;
+  });
+}

@@ -1,0 +1,20 @@
+// The inner loops of all matrix products.
+#pragma once
+
+#include "codebook.h"
+#include "operand.h"
+#include "panels.h"
+
+constexpr int BATCH = 8 * TILE_TOKENS;  // the tokens that pass a strip together, few enough to stay in cache
+
+// Up to a strip's rows, in panels.
+struct Strip {
+  const Stored& stored;
+  const byte* panels;
+  Int rows;
+};
+
+using Products = float[BATCH][STRIP];
+
+// out[t][r] = row r of the strip times inputs[t], for up to BATCH inputs.
+void multiply(const Strip& strip, const OperandRow* inputs, Int count, const Codebook& codebook, Products& out);
