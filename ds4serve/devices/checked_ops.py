@@ -73,7 +73,8 @@ class CheckedOps:
         self._inner.gather(x, picks, out)
 
     def norm(self, x: Buffer, norm: Norm, out: Buffer, exact: Buffer | None = None) -> None:
-        _normed(*expect("x", x, ANY, ANY), norm, out, exact)
+        n, width = expect("x", x, ANY, ANY)
+        _normed(n, width, norm, out, exact)
         self._inner.norm(x, norm, out, exact)
 
     def matmul(self, matrix: Matrix, x: Buffer, out: Buffer, scale: float = 1.0, add: bool = False) -> None:
