@@ -3,6 +3,7 @@
 import logging
 
 from ds4serve.api.generator import UnavailableError
+from ds4serve.chat.tokenizer import TooManyTokensError
 from ds4serve.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ class ApiError(Exception):
         """What to tell the client. The details of an error that nobody foresaw go to the log instead."""
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, TooManyTokensError):
+            return cls(f"This model's maximum context length is exceeded: {error}.", code="context_length_exceeded")
         if isinstance(error, UserError):
             return cls(str(error))
         if isinstance(error, UnavailableError):

@@ -1,7 +1,8 @@
 """Plain text to token ids, by the `tokenizers` library. No text yields a marker here."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tokenizers
@@ -26,6 +27,11 @@ _DEEPSEEK = (
 # How each pre-tokenizer cuts text into words; a pattern works inside the pieces of the one before.
 # For `refact`, llama.cpp cuts out digits first. Granite's own tokenizer doesn't, and it is the one we match.
 _SPLITS = {"gpt-2": _GPT2, "refact": _GPT2, "deepseek-v3": _DEEPSEEK, "joyai-llm": _DEEPSEEK}
+
+# The library takes some fifty times a text's size in memory, so long text is encoded in parts.
+_WORD_END = re.compile(r"\S ")  # no pattern above joins these two characters, so a cut there changes nothing
+_PART_CHARACTERS = 2**16
+_MAX_PART_CHARACTERS = 2**20
 
 
 def check_pre_tokenizer(vocabulary: Vocabulary) -> None:
@@ -62,7 +68,11 @@ class Bpe:
         except Exception as error:  # before 1.0 the library raises plain Exception
             raise UserError(f"the model's vocabulary is damaged: {error}") from None
 
-    def encode(self, text: str) -> list[int]:
-        """Unlike the library's `encode`, its `encode_batch` lets other threads run meanwhile in every version."""
-        ids: list[int] = self._library.encode_batch([text])[0].ids
-        return ids
+    def encode(self, text: str) -> Iterator[list[int]]:
+        """The tokens of each part of the text. `encode_batch` lets other threads run meanwhile, in every version."""
+        start = 0
+        while start < len(text):
+            word_end = _WORD_END.search(text, start + _PART_CHARACTERS, start + _MAX_PART_CHARACTERS)
+            end = word_end.start() + 1 if word_end else start + _MAX_PART_CHARACTERS
+            yield self._library.encode_batch([text[start:end]])[0].ids
+            start = end

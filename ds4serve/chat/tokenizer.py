@@ -1,18 +1,28 @@
 """Text to tokens and back. A marker is a token that stands outside BPE, such as the end of a turn."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from os.path import commonprefix
 
 from ds4serve.chat.bpe import Bpe
+from ds4serve.errors import UserError
 from ds4serve.weights.vocabulary import TokenType, Vocabulary, byte_tokens
 
 Piece = str | int  # plain text, or a marker's id
 
+MAX_TOKENS = 2_000_000  # about twice the longest context of any model that we run
+
 _MARKER_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
 _PART_OF_REPLIES = ("<think>", "</think>", "｜DSML｜")  # some files type these as control tokens
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class TooManyTokensError(UserError):
+    """Encoding gave up, so as not to fill the memory with a prompt that no model can take."""
+
+    def __init__(self) -> None:
+        super().__init__(f"the text has more than {MAX_TOKENS} tokens")
 
 
 def well_formed(text: str) -> str:
@@ -56,17 +66,22 @@ class Tokenizer:
     def encode_pieces(self, pieces: Iterable[Piece]) -> list[int]:
         """Encode text as plain text, whatever it spells. Texts that follow each other count as one."""
         tokens: list[int] = []
+        for part in self._encode_parts(pieces):
+            tokens += part
+            if len(tokens) > MAX_TOKENS:
+                raise TooManyTokensError
+        return tokens
+
+    def _encode_parts(self, pieces: Iterable[Piece]) -> Iterator[list[int]]:
         text: list[str] = []
-        for piece in (*pieces, None):
+        for piece in pieces:
             if isinstance(piece, str):
                 text.append(piece)
                 continue
-            if text:
-                tokens += self._bpe.encode(well_formed("".join(text)))
-                text.clear()
-            if piece is not None:
-                tokens.append(piece)
-        return tokens
+            yield from self._bpe.encode(well_formed("".join(text)))
+            text.clear()
+            yield [piece]
+        yield from self._bpe.encode(well_formed("".join(text)))
 
     def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
         """Encode a raw prompt, in which markers count. It starts with one BOS if the model wants that."""

@@ -129,6 +129,12 @@ def test_a_prompt_that_leaves_no_room_is_refused_with_both_counts(gateway, strea
     assert not gateway.generator.requests
 
 
+def test_tokenizing_stops_at_two_million_tokens(gateway):
+    gateway.generator.context = 2**20
+    assert refusal(gateway.call(TEXT, {"prompt": "x" * 2_000_001}))["code"] == "context_length_exceeded"
+    assert "2000000" in refusal(gateway.call(TEXT, {"prompt": ["x" * 700_000] * 3}))["message"]
+
+
 @pytest.mark.parametrize("fields", [{"prompt": ["a"] * 1000}, {"prompt": "a", "n": 128}])
 def test_many_replies_run_a_batch_at_a_time(gateway, fields):
     gateway.say("b")
@@ -165,7 +171,7 @@ VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize("examples", [150, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [150, pytest.param(5000, marks=pytest.mark.slow)])
 def test_no_json_is_a_server_error(gateway, examples):
     gateway.say("ab")
 

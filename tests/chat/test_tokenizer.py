@@ -95,5 +95,13 @@ def test_an_unknown_pre_tokenizer_is_named():
         Tokenizer(vocabulary_of(["a"], pre_tokenizer="qwen2"))
 
 
+@pytest.mark.parametrize("name", ["refact", "joyai-llm"])
+def test_encoding_in_parts_changes_no_word(name, monkeypatch):
+    text = "a  b. \n c 1  2 中 é's  !\n "
+    whole = words_of(text, name)
+    monkeypatch.setattr("ds4serve.chat.bpe._PART_CHARACTERS", 0)
+    assert words_of(text, name) == whole
+
+
 def test_a_long_run_of_spaces_is_within_the_regex_engines_limits(deepseek):
     assert len(deepseek.encode(" " * 1_100_000 + ".")) == 1_100_001

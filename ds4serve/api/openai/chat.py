@@ -8,7 +8,7 @@ from ds4serve.api.exchange import Translation
 from ds4serve.api.job import Event, Job
 from ds4serve.api.openai.fields import GenerationFields
 from ds4serve.api.openai.messages import ConversationFields
-from ds4serve.api.openai.wire import Json, OpenAiWriter, finite, to_json
+from ds4serve.api.openai.wire import Json, OpenAiWriter, choice_json, finite, json_array
 from ds4serve.api.served import ServedModel
 from ds4serve.engine.request import MAX_TOP_LOGPROBS
 
@@ -45,36 +45,31 @@ class ChatWriter(OpenAiWriter):
         message = {"role": "assistant", "content": reply.text, "refusal": None}
         if self.job.prompts[0].reasoning_end is not None:
             message["reasoning_content"] = reply.reasoning
-        logprobs = self._logprobs(reply)
-        return to_json({"index": reply.index, "message": message, "logprobs": logprobs, "finish_reason": reply.finish})
+        return choice_json(reply.index, "message", message, self._logprobs(reply), reply.finish)
 
     def chunk_choices(self, event: Event) -> list[str]:
         """The role and the finish each get a chunk of their own, as clients are used to from OpenAI."""
         choices = []
         if event.index not in self._begun:
             self._begun.add(event.index)
-            choices.append(_chunk_choice(event.index, {"role": "assistant", "content": ""}))
+            choices.append(choice_json(event.index, "delta", {"role": "assistant", "content": ""}))
         if event.text or event.reasoning or event.logprobs:
             delta = {"reasoning_content": event.reasoning} if event.reasoning else {}
             if event.text or not delta:
                 delta["content"] = event.text
-            choices.append(_chunk_choice(event.index, delta, self._logprobs(event)))
+            choices.append(choice_json(event.index, "delta", delta, self._logprobs(event)))
         if event.finish:
-            choices.append(_chunk_choice(event.index, {}, finish=event.finish))
+            choices.append(choice_json(event.index, "delta", {}, finish=event.finish))
         return choices
 
-    def _logprobs(self, event: Event) -> Json | None:
+    def _logprobs(self, event: Event) -> str:
         if self.job.top_logprobs is None:
-            return None
-        content = [
+            return "null"
+        content = json_array(
             self._entry(token, logprob.value) | {"top_logprobs": [self._entry(*other) for other in logprob.top]}
             for token, logprob in zip(event.tokens, event.logprobs, strict=True)
-        ]
-        return {"content": content, "refusal": None}
+        )
+        return f'{{"content":{content},"refusal":null}}'
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self.token_name(token), "logprob": finite(logprob), "bytes": [*self.tokenizer.spelling(token)]}
-
-
-def _chunk_choice(index: int, delta: Json, logprobs: Json | None = None, finish: str | None = None) -> str:
-    return to_json({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})

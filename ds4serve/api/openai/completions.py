@@ -12,9 +12,10 @@ from ds4serve.api.exchange import Translation
 from ds4serve.api.job import Event, Job
 from ds4serve.api.limits import MAX_ECHOED_VALUES, MAX_SEQUENCES
 from ds4serve.api.openai.fields import GenerationFields
-from ds4serve.api.openai.wire import Json, OpenAiWriter, finite, to_json
+from ds4serve.api.openai.wire import OpenAiWriter, choice_json, finite, json_array, to_json
 from ds4serve.api.served import ServedModel
 from ds4serve.chat.conversation import Prompt
+from ds4serve.chat.tokenizer import MAX_TOKENS
 from ds4serve.engine.request import MAX_TOP_LOGPROBS, Logprob
 
 
@@ -39,17 +40,20 @@ def translate_completion(body: bytes, model: ServedModel) -> Translation:
     given = _list_prompts(fields.prompt)
     if len(given) * fields.n > MAX_SEQUENCES:
         raise ApiError(f"prompt: the number of prompts times n may be at most {MAX_SEQUENCES}", param="prompt")
-    prompts = tuple(_prompt(one, model, wants_reply=max_tokens != 0) for one in given)
-    if fields.echo:
-        echoed = sum(len(prompt.tokens) for prompt in prompts) * fields.n * (1 + (fields.logprobs or 0))
-        if echoed > MAX_ECHOED_VALUES:
-            limit = f"prompt tokens times n times (1 + logprobs) may be at most {MAX_ECHOED_VALUES}"
-            raise ApiError(f"echo: {limit}", param="echo")
+    prompts, tokens = [], 0
+    for one in given:
+        prompts.append(_prompt(one, model, wants_reply=max_tokens != 0))
+        tokens += len(prompts[-1].tokens)
+        if tokens > MAX_TOKENS:
+            raise ApiError(f"prompt: all prompts together may have at most {MAX_TOKENS} tokens", param="prompt")
+    if fields.echo and tokens * fields.n * (1 + (fields.logprobs or 0)) > MAX_ECHOED_VALUES:
+        limit = f"prompt tokens times n times (1 + logprobs) may be at most {MAX_ECHOED_VALUES}"
+        raise ApiError(f"echo: {limit}", param="echo")
 
     job = fields.job(
         model,
         "cmpl",
-        prompts,
+        tuple(prompts),
         max_tokens=max_tokens,
         top_logprobs=None if fields.logprobs is None else min(fields.logprobs, model.vocab_size),
         score_prompt=fields.echo and fields.logprobs is not None,
@@ -101,28 +105,24 @@ class CompletionWriter(OpenAiWriter):
             if self._echo:
                 echoed = self.job.prompts[reply.index // self.job.n].tokens
         text = self.tokenizer.decode(echoed) + reply.text if echoed else reply.text
-        logprobs = None if self.job.top_logprobs is None else self._logprobs(echoed, reply)
-        return to_json({"index": reply.index, "text": text, "logprobs": logprobs, "finish_reason": reply.finish})
+        logprobs = "null" if self.job.top_logprobs is None else self._logprobs(echoed, reply)
+        return choice_json(reply.index, "text", text, logprobs, reply.finish)
 
     def chunk_choices(self, event: Event) -> list[str]:
         has_news = event.text or event.logprobs or event.finish or event.index not in self._offsets
         return [self.whole_choice(event)] if has_news else []
 
-    def _logprobs(self, echoed: Sequence[int], event: Event) -> Json:
+    def _logprobs(self, echoed: Sequence[int], event: Event) -> str:
         offsets = self._offsets[event.index]
         tokens = (*echoed, *event.tokens)
         # Nothing predicts a prompt's first token.
         logprobs: tuple[Logprob | None, ...] = (None, *event.prompt_logprobs) if echoed else ()
         logprobs += event.logprobs
-        return {
-            "tokens": [self.token_name(token) for token in tokens],
-            "token_logprobs": [logprob and finite(logprob.value) for logprob in logprobs],
-            "top_logprobs": [
-                logprob and self._top(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True)
-            ],
-            "text_offset": offsets.of(echoed, self.tokenizer.spelling)
-            + offsets.of(event.tokens, self.tokenizer.visible),
-        }
+        names = to_json([self.token_name(token) for token in tokens])
+        values = to_json([logprob and finite(logprob.value) for logprob in logprobs])
+        top = json_array(logprob and self._top(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True))
+        starts = to_json(offsets.of(echoed, self.tokenizer.spelling) + offsets.of(event.tokens, self.tokenizer.visible))
+        return f'{{"tokens":{names},"token_logprobs":{values},"top_logprobs":{top},"text_offset":{starts}}}'
 
     def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
         """The likeliest tokens, and the chosen one even if it isn't among them."""

@@ -3,11 +3,11 @@
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ds4serve.api.errors import ApiError
-from ds4serve.api.job import Event, Job, Usage
+from ds4serve.api.job import Event, Finish, Job, Usage
 from ds4serve.api.openai.fields import GenerationFields
 from ds4serve.api.served import ServedModel
 
@@ -17,6 +17,17 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 # ASCII only: some clients split a stream into lines at U+2028 too.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+
+
+def json_array(items: Iterable[object]) -> str:
+    """Item by item, as one call for a whole context's log-probabilities would hold the GIL for a second."""
+    return f"[{','.join(map(to_json, items))}]"
+
+
+def choice_json(index: int, key: str, content: object, logprobs: str = "null", finish: Finish | None = None) -> str:
+    """`logprobs` is JSON already."""
+    reason = f'"{finish}"' if finish else "null"
+    return f'{{"index":{index},"{key}":{to_json(content)},"logprobs":{logprobs},"finish_reason":{reason}}}'
 
 
 def error_body(error: ApiError) -> str:
