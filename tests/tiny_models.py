@@ -97,7 +97,7 @@ def _write(path, model, translate, *, expert_types, floats=None, shards=1, metad
     keys = {key: value for key, value in (keys | (metadata or {})).items() if value is not None}
     if shards > 1:
         return _write_shards(path, keys, list(tensors.values()), shards)
-    write_gguf(path, keys, list(tensors.values()), path.name)
+    write_gguf(path, keys, list(tensors.values()))
     return path
 
 
@@ -119,5 +119,5 @@ def _write_shards(path, keys, tensors, count):
             "split.tensors.count": GGUFValue(len(tensors), GGUFValueType.INT32),
         }
         contents = (split, tensors[index - 1 :: count - 1]) if index else (keys | split, [])
-        write_gguf(shard, *contents, shard.name)
+        write_gguf(shard, *contents)
     return paths[0]

@@ -86,10 +86,15 @@ def read_config(folder: Path, origin: str) -> GraniteConfig:
     return config
 
 
+def quant_type(name: str) -> QuantType:
+    if name not in TYPES:
+        raise UserError(f"--type must be one of {', '.join(TYPES)}, not {name!r}")
+    return TYPES[name]
+
+
 def convert(source: Path, output: Path, type: str = "q8_0", name: str | None = None) -> None:
     """`source` is a folder of safetensors. The model's `name` defaults to the folder's."""
-    if type not in TYPES:
-        raise UserError(f"--type must be one of {', '.join(TYPES)}, not {type!r}")
+    kind = quant_type(type)
     if not source.is_dir():
         raise UserError(f"{source} is not a folder of safetensors")
     name = name or source.resolve().name
@@ -97,11 +102,11 @@ def convert(source: Path, output: Path, type: str = "q8_0", name: str | None = N
     stored = read_tensors(source)
     if any(output.resolve() == tensor.path.resolve() for tensor in stored.values()):
         raise UserError(f"can't write {output}: it is one of the files to convert")
-    recipes = list(_recipes(config, TYPES[type]))
+    recipes = list(_recipes(config, kind))
     _check_tensors(source, recipes, stored)
-    metadata = _metadata(config, name, TYPES[type]) | read_vocabulary(source, config.vocab_size).metadata()
+    metadata = _metadata(config, name, kind) | read_vocabulary(source, config.vocab_size).metadata()
     tensors = [recipe.apply(stored[recipe.source]) for recipe in recipes]
-    write_gguf(output, metadata, tensors, f"Converting {name} to {TYPES[type].name}")
+    write_gguf(output, metadata, tensors, f"Converting {name} to {kind.name}")
 
 
 @dataclass(frozen=True)

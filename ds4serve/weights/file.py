@@ -38,7 +38,10 @@ class ModelFile:
     @classmethod
     def open(cls, path: Path) -> "ModelFile":
         """`path` may be any shard of a split model."""
-        shards = _read_shards(path)
+        return cls.of_shards(_read_shards(path))
+
+    @classmethod
+    def of_shards(cls, shards: Mapping[Path, Header]) -> "ModelFile":
         first = next(iter(shards))
         metadata = shards[first].metadata
         architecture = metadata.get("general.architecture")

@@ -13,11 +13,15 @@ def size_text(size_bytes: int) -> str:
 
 
 @contextmanager
-def progress(label: str, total_bytes: int, done_bytes: int = 0) -> Iterator[Callable[[int], None]]:
-    """Gives a thread-safe function to call with each further count of bytes. A log gets one line and no bar."""
+def progress(label: str | None, total_bytes: int, done_bytes: int = 0) -> Iterator[Callable[[int], None]]:
+    """Gives a thread-safe function to call with each further count of bytes.
+
+    A log gets one line instead of a bar. Without a label, nothing is shown.
+    """
     console = Console(stderr=True)
-    if not console.is_terminal:
-        console.out(f"{label} ({size_text(total_bytes)})", highlight=False)
+    if label is None or not console.is_terminal:
+        if label is not None:
+            console.out(f"{label} ({size_text(total_bytes)})", highlight=False)
         yield lambda count: None
         return
     title = TextColumn("{task.description}", markup=False)

@@ -38,7 +38,7 @@ class NewTensor:
         return math.prod(self.shape) // block_size * block_bytes
 
 
-def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Sequence[NewTensor], label: str) -> None:
+def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Sequence[NewTensor], label: str | None = None) -> None:
     """Numbers in `metadata` get the 32-bit types that llama.cpp expects, unless they come as a GGUFValue."""
     data_bytes = sum(_padded(tensor.nbytes) for tensor in tensors)
     with whole_or_absent(path) as draft:

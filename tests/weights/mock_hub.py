@@ -1,0 +1,65 @@
+"""A model hub on loopback that serves folders, and misbehaves on request."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # by name: {file name: bytes}
+        self.requests = []  # (method, file name or None for a listing, first byte)
+        self.honours_ranges = True
+        self.tamper = lambda name, start, body: body  # gives the bytes to send instead, or a status
+
+    def add(self, name, folder):
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        self.repositories[name] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+    def starts_of(self, name):
+        return [start for method, file, start in self.requests if (method, file) == ("GET", name)]
+
+    def handle_error(self, request, client_address):
+        """Clients hang up once they have read a header."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        match = re.fullmatch(rf"/api/models/([^?]+).*|/(.+)/resolve/{COMMIT}/(.+)", unquote(self.path))
+        files = hub.repositories.get(match[1] or match[2]) if match else None
+        if files is None:
+            return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        name, span = match[3], re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        hub.requests.append((self.command, name, int(span[1]) if span else 0))
+        if name is None:
+            listing = {"id": match[1], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            return self._send(200, json.dumps(listing).encode())
+
+        data = files[name]
+        if self.command == "HEAD":
+            digest = hashlib.sha1 if name.endswith(".json") else hashlib.sha256
+            return self._send(200, b"", {"ETag": f'"{digest(data).hexdigest()}"', "Content-Length": len(data)})
+        status, start, end = (206, int(span[1]), int(span[2]) + 1) if hub.honours_ranges else (200, 0, len(data))
+        body = hub.tamper(name, start, data[start:end])
+        if isinstance(body, int):
+            return self._send(body, b"")
+        return self._send(status, body, {"Content-Length": end - start})
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,254 @@
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+
+from ds4serve.models.architectures import architecture_of
+from ds4serve.weights import hub as hub_module
+from ds4serve.weights import sources
+from ds4serve.weights.file import ModelFile
+from ds4serve.weights.sources import DEFAULT_MODEL, convert_model, resolve
+from ds4serve.weights.tensor import QuantType
+from tests.tiny_models import write_granite
+from tests.weights.mock_hub import COMMIT, MockHub
+from tests.weights.tiny_checkpoint import random_weights, write_checkpoint
+
+CUT = 2_000_000  # well past the header
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = MockHub()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(hub_module, "RETRY_SECONDS", (0, 0))
+    huggingface_hub.close_session()  # it holds the proxy settings
+    yield server
+    huggingface_hub.close_session()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def data(hub, tiny_granite):
+    """The one GGUF file of the repository me/tiny."""
+    hub.repositories["me/tiny"] = {"README.md": b"hello", "tiny.gguf": tiny_granite.read_bytes()}
+    return tiny_granite.read_bytes()
+
+
+def cached(pattern):
+    return sorted(sources.cache_folder().rglob(pattern))
+
+
+def breaks_at(limit):
+    return lambda name, start, body: body[: limit - start] if start < limit else 503
+
+
+def test_a_local_file_is_used_as_it_is(tiny_granite, hub):
+    assert resolve(str(tiny_granite)) == tiny_granite
+    assert not hub.requests
+
+
+def test_a_folder_gives_its_one_model_or_lists_them(tmp_path, refusal):
+    assert "holds no model" in refusal(resolve, str(tmp_path))
+    first = write_granite(tmp_path / "a.gguf", layers=1, shards=3)
+    assert resolve(str(tmp_path)) == first
+    write_granite(tmp_path / "b.gguf", layers=1)
+    assert refusal(resolve, str(tmp_path)).endswith("a-00001-of-00003.gguf, b.gguf")
+
+
+def test_a_folder_of_safetensors_is_converted_again_only_if_it_changes(tmp_path):
+    folder = write_checkpoint(tmp_path / "granite")
+    first = resolve(str(folder))
+    made = first.stat()
+    assert os.path.samestat(resolve(str(folder)).stat(), made)
+    write_checkpoint(folder, max_position_embeddings=64)
+    assert ModelFile.open(resolve(str(folder))).metadata["granitemoe.context_length"] == 64
+    assert len(cached("*.gguf")) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["", "absent.gguf", "models/absent.gguf", "/no/such", "./a/b", "a/b/c", "a/b..c", "a\nb"]
+)
+def test_a_mistyped_path_is_not_sent_to_the_hub(name, hub, refusal):
+    assert repr(name)[1:-1] in refusal(resolve, name)
+    assert not hub.requests
+
+
+def test_the_default_model_is_converted_once_and_then_needs_no_hub(tmp_path, hub):
+    hub.add(DEFAULT_MODEL, write_checkpoint(tmp_path / "granite", shards=2))
+    file = ModelFile.open(resolve(None))
+    assert file.name == "granite-3.1-1b-a400m-instruct"
+    assert file.tensors["blk.0.attn_q.weight"].type == QuantType.Q8_0
+    assert not cached("*.safetensors")
+    hub.requests.clear()
+    assert resolve(None) == file.path
+    assert not hub.requests
+
+
+def test_a_new_format_version_replaces_the_old_conversion(tmp_path, hub, monkeypatch):
+    hub.add("me/granite", write_checkpoint(tmp_path / "granite"))
+    old = resolve("me/granite")
+    monkeypatch.setattr(sources, "FORMAT_VERSION", sources.FORMAT_VERSION + 1)
+    assert [resolve("me/granite")] == cached("*.gguf") != [old]
+
+
+def test_converting_a_repository_to_two_types_fetches_its_weights_once(tmp_path, hub):
+    hub.add("me/granite", write_checkpoint(tmp_path / "granite"))
+    convert_model("me/granite", tmp_path / "a.gguf", "q4_0")
+    convert_model("me/granite", tmp_path / "b.gguf", "f16")
+    table = ModelFile.open(tmp_path / "b.gguf").tensors["token_embd.weight"]
+    assert (table.floats() == random_weights()["model.embed_tokens.weight"]).all()
+    assert hub.starts_of("model.safetensors") == [0]
+
+
+@pytest.mark.parametrize("name", ["me/tiny", "me/tiny:tiny.gguf"])
+def test_a_gguf_file_is_downloaded_once(name, hub, data):
+    path = resolve(name)
+    assert path.read_bytes() == data
+    hub.requests.clear()
+    assert resolve(name) == resolve("me/tiny:tiny.gguf") == path
+    assert not hub.requests
+
+
+def test_any_shard_brings_the_set(tmp_path, hub):
+    (tmp_path / "repo/Q8").mkdir(parents=True)
+    write_granite(tmp_path / "repo/Q8/tiny.gguf", shards=3)
+    hub.add("me/split", tmp_path / "repo")
+    assert len(ModelFile.open(resolve("me/split:Q8/tiny-00002-of-00003.gguf")).tensors) == 32
+
+
+def test_several_ggufs_are_listed(hub, refusal):
+    names = ["a.gguf", "q/b-00001-of-00002.gguf", "q/b-00002-of-00002.gguf", "../outside.gguf", "/root.gguf"]
+    hub.repositories["me/many"] = dict.fromkeys(names, b"")
+    assert refusal(resolve, "me/many").endswith("me/many:FILE: a.gguf, q/b-00001-of-00002.gguf")
+    assert refusal(resolve, "me/many:c.gguf").endswith("are: a.gguf, q/b-00001-of-00002.gguf")
+    del hub.repositories["me/many"][names[2]]
+    assert f"has no file '{names[2]}'" in refusal(resolve, f"me/many:{names[1]}")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"metadata": {"general.architecture": "llama"}}, "is a 'llama' model"),
+        ({"metadata": {"granitemoe.block_count": 4}}, "is missing"),
+        ({"metadata": {"tokenizer.ggml.model": "llama"}}, "only byte-level BPE"),
+    ],
+)
+def test_a_gguf_that_would_not_load_is_not_downloaded(options, reason, tmp_path, hub, refusal):
+    hub.repositories["me/odd"] = {"odd.gguf": write_granite(tmp_path / "odd.gguf", **options).read_bytes()}
+    message = refusal(resolve, "me/odd", architecture_of)
+    assert message.startswith("me/odd:odd.gguf")
+    assert reason in message
+    assert not cached("odd.gguf*")
+
+
+def test_a_foreign_or_short_file_is_not_downloaded(hub, data, refusal):
+    hub.repositories["me/odd"] = {"zip.gguf": b"PK" + data, "short.gguf": data[:CUT]}
+    assert "not a GGUF file" in refusal(resolve, "me/odd:zip.gguf")
+    assert "is truncated" in refusal(resolve, "me/odd:short.gguf")
+    assert not cached("*.gguf*")
+
+
+def test_safetensors_of_another_architecture_are_not_downloaded(tmp_path, hub, refusal):
+    hub.add("me/llama", write_checkpoint(tmp_path / "llama", model_type="llama"))
+    assert refusal(resolve, "me/llama").startswith("me/llama is a 'llama' model")
+    assert not hub.starts_of("model.safetensors")
+
+
+def test_room_for_the_conversion_is_checked_before_the_download(tmp_path, hub, monkeypatch, refusal):
+    hub.add("me/granite", write_checkpoint(tmp_path / "granite"))
+    free = len(hub.repositories["me/granite"]["model.safetensors"]) + 1000
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    assert refusal(resolve, "me/granite").startswith("me/granite needs")
+    assert not hub.starts_of("model.safetensors")
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_failed_download_resumes_at_the_next_start(honours_ranges, hub, data, refusal):
+    hub.tamper = breaks_at(CUT)
+    assert "answered 503" in refusal(resolve, "me/tiny")
+    assert not cached("*.gguf")
+    hub.tamper, hub.honours_ranges = lambda name, start, body: body, honours_ranges
+    hub.requests.clear()
+    assert resolve("me/tiny").read_bytes() == data
+    assert hub.starts_of("tiny.gguf") == [0, CUT]  # the header, then the rest
+    assert not cached("*.partial")
+
+
+def test_dropped_connections_are_taken_up_again(hub, data, monkeypatch):
+    monkeypatch.setattr(hub_module, "RANGE_BYTES", 1_000_000)
+    hub.tamper = lambda name, start, body: body[:300_000]
+    assert resolve("me/tiny").read_bytes() == data
+
+
+def test_large_files_come_in_ranges(hub, data, monkeypatch):
+    monkeypatch.setattr(hub_module, "RANGE_BYTES", CUT)
+    assert resolve("me/tiny").read_bytes() == data
+    assert hub.starts_of("tiny.gguf") == [0, 0, CUT]
+
+
+def test_a_file_that_changed_on_the_hub_starts_afresh(tmp_path, hub, data, refusal):
+    hub.tamper = breaks_at(CUT)
+    refusal(resolve, "me/tiny")
+    hub.tamper = lambda name, start, body: body
+    newer = hub.repositories["me/tiny"]["tiny.gguf"] = write_granite(tmp_path / "newer.gguf", seed=1).read_bytes()
+    assert resolve("me/tiny").read_bytes() == newer != data
+    assert not cached("*.partial")
+
+
+def test_a_damaged_download_is_discarded(hub, data, refusal):
+    hub.tamper = lambda name, start, body: body[:CUT] + bytes(len(body) - CUT)
+    assert "SHA-256" in refusal(resolve, "me/tiny")
+    assert not cached("tiny.gguf*")
+
+
+def test_simultaneous_starts_share_one_download(hub, data):
+    listed = threading.Event()
+
+    def wait_for_all_starts(name, start, body):
+        while len(hub.starts_of(None)) < 3 and not listed.wait(0.01):
+            pass
+        return body
+
+    hub.tamper = wait_for_all_starts
+    with ThreadPoolExecutor(3) as threads:
+        try:
+            (path,) = set(threads.map(resolve, ["me/tiny"] * 3, timeout=60))
+        finally:
+            listed.set()
+    assert path.read_bytes() == data
+    assert hub.starts_of("tiny.gguf") == [0, 0]  # the header, then the file
+
+
+def test_a_copy_in_the_hugging_face_cache_is_used(tmp_path, hub, data):
+    copy = tmp_path / f"hub-cache/models--me--tiny/snapshots/{COMMIT}/tiny.gguf"
+    copy.parent.mkdir(parents=True)
+    copy.write_bytes(data)
+    assert resolve("me/tiny").samefile(copy)
+
+
+def test_hub_failures_are_explained(hub, data, monkeypatch, refusal):
+    assert "me/absent: there is no such file, folder or repository" in refusal(resolve, "me/absent")
+    hub.tamper = lambda name, start, body: 403
+    assert "answered 403 Forbidden" in refusal(resolve, "me/tiny")
+    hub.shutdown()
+    hub.server_close()
+    assert f"the connection to {hub.url} failed" in refusal(resolve, "me/tiny")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in refusal(resolve, "me/tiny")
+
+
+def test_an_unusable_cache_folder_is_explained(tmp_path, data, refusal):
+    (tmp_path / "cache").write_text("a file")
+    assert "XDG_CACHE_HOME" in refusal(resolve, "me/tiny")
