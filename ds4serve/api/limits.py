@@ -9,4 +9,4 @@ MAX_CHOICES = 128  # `n`
 MAX_SEQUENCES = 1024  # prompts times `n`
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
-MAX_ECHOED_VALUES = 4_000_000  # echoed tokens and their alternatives, over all choices
+MAX_ECHOED_VALUES = 2**21  # echoed tokens and their alternatives, over all choices; no more than the engine scores
