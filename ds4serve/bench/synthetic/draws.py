@@ -6,6 +6,8 @@ Only the raw bits of PCG64 are used: NumPy promises to keep those, but not its d
 import math
 import zlib
 from collections.abc import Iterator
+from functools import cache
+from statistics import NormalDist
 from typing import Any
 
 import gguf
@@ -42,11 +44,14 @@ _SCALE_FIELDS = {
 }
 
 
+@cache
+def _normal_quantiles() -> NDArray[np.float32]:
+    return np.array(NormalDist().quantiles((1 << 16) + 1), np.float32)
+
+
 def normals(bits: np.random.PCG64, count: int) -> NDArray[np.float32]:
-    """Nearly standard normal: each is the sum of four uniform numbers."""
-    parts = bits.random_raw(count).view(np.uint16)
-    sums = parts[0::4].astype(np.float32) + parts[1::4] + parts[2::4] + parts[3::4]
-    return np.asarray((sums - np.float32(2 * 65535)) * np.float32(math.sqrt(3) / 65536), np.float32)
+    """Standard normal numbers, from 16 bits each."""
+    return _normal_quantiles()[bits.random_raw(-(-count // 4)).view(np.uint16)[:count]]
 
 
 def random_blocks(bits: np.random.PCG64, kind: QuantType, count: int, std: float) -> NDArray[np.uint8]:
@@ -61,7 +66,9 @@ def random_blocks(bits: np.random.PCG64, kind: QuantType, count: int, std: float
     # Scales differ from block to block, so that a kernel that reads the wrong one is found out.
     scales = std / _UNIT_STD[kind] * (0.5 + bits.random_raw(count) % 1000 / 1080)
     if kind == QuantType.MXFP4:
-        blocks[:, 0] = 126 + np.frexp(scales * math.sqrt(2))[1]  # the nearest power of two, biased by 127
+        # The scale is a power of two, biased by 127: one of the two nearest, with the odds that keep the variance.
+        fractions, exponents = np.frexp(scales)
+        blocks[:, 0] = 126 + exponents + (bits.random_raw(count) % 3000 / 1000 < 4 * fractions * fractions - 1)
         return blocks
     if kind == QuantType.Q4_0:  # its quants run from -8 to 7; real files have scales of both signs too
         scales *= np.where(bits.random_raw(count) % 2, 1, -1)
