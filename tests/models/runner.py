@@ -46,7 +46,9 @@ class Runner:
         inputs = [buffer[:n] for buffer in self._inputs]
         for buffer, values in zip(inputs, (tokens, range(start, start + n), [0] * n, [start] * n), strict=True):
             self.device.write(buffer, np.array(values, np.int32))
-        return Rows(*inputs, self._page_table, self._saves, decode=n == 1, longest=self.context if n == 1 else start + n)
+        return Rows(
+            *inputs, self._page_table, self._saves, decode=n == 1, longest=self.context if n == 1 else start + n
+        )
 
     def logits(self, tokens, chunks=None):
         """At every position. The chunks' lengths are taken in turn, and a chunk of one token is a decode step."""
