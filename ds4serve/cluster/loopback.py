@@ -1,0 +1,27 @@
+"""Keeps an embedded Ray on this machine. Ray has no settings for these two, hence the pinned version."""
+
+import ray
+import ray._private.node
+import ray.serve._private.replica
+from ray._common.tls_utils import add_port_to_grpc_server
+
+LOOPBACK = "127.0.0.1"
+
+
+def skip_unused_processes() -> None:
+    """Leaves out the autoscaler, the log monitor and the API server.
+
+    The API server asks three clouds' metadata services where it runs, even with usage reports off.
+    """
+    for name in ("start_api_server", "start_monitor", "start_log_monitor"):
+        setattr(ray._private.node.Node, name, lambda *args, **kwargs: None)
+
+
+def keep_replica_port_on_loopback() -> None:
+    """A replica opens its gRPC port on every interface once it is constructed, even on a loopback-only node."""
+
+    def add_port(server: object, address: str) -> object:
+        return add_port_to_grpc_server(server, f"{LOOPBACK}:0")
+
+    if ray.util.get_node_ip_address() == LOOPBACK:
+        setattr(ray.serve._private.replica, "add_port_to_grpc_server", add_port)  # noqa: B010

@@ -1,0 +1,57 @@
+"""What a replica measures about its streams: latencies, and its recent speed."""
+
+from bisect import bisect_left
+from collections import deque
+from dataclasses import dataclass, field
+
+BUCKETS_SECONDS = (
+    *(0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1),
+    *(0.15, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 150.0, 600.0),
+)
+RATE_WINDOW_SECONDS = 5.0
+
+
+@dataclass
+class Histogram:
+    """Durations, counted per bucket of `BUCKETS_SECONDS`. The last count is for those beyond."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS_SECONDS) + 1))
+    sum_seconds: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKETS_SECONDS, seconds)] += 1
+        self.sum_seconds += seconds
+
+
+@dataclass
+class Latencies:
+    first_token: Histogram = field(default_factory=Histogram)
+    between_tokens: Histogram = field(default_factory=Histogram)
+
+
+class Stopwatch:
+    """Times the tokens of one request, from the moment when it arrived."""
+
+    def __init__(self, latencies: Latencies, now: float) -> None:
+        self._latencies = latencies
+        self._histogram = latencies.first_token
+        self._since = now
+
+    def token(self, now: float) -> None:
+        self._histogram.observe(now - self._since)
+        self._histogram = self._latencies.between_tokens
+        self._since = now
+
+
+class Rate:
+    """How fast a counter grew in the last `RATE_WINDOW_SECONDS`, or since the last reading if that is older."""
+
+    def __init__(self, now: float) -> None:
+        self._readings = deque([(now, 0)])
+
+    def read(self, total: int, now: float) -> float:
+        self._readings.append((now, total))
+        while now - self._readings[1][0] >= RATE_WINDOW_SECONDS:
+            self._readings.popleft()
+        then, total_then = self._readings[0]
+        return (total - total_then) / (now - then) if now > then else 0.0

@@ -1,0 +1,56 @@
+"""Carries one request's updates from the engine thread to the event loop, a few tokens at a time."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ds4serve.engine.request import Update
+
+
+def merge(updates: Sequence[Update]) -> Update:
+    """One update that says all that these do."""
+    if len(updates) == 1:
+        return updates[0]
+    return replace(
+        updates[-1],
+        tokens=tuple(token for update in updates for token in update.tokens),
+        logprobs=tuple(logprob for update in updates for logprob in update.logprobs),
+        prompt_logprobs=tuple(logprob for update in updates for logprob in update.prompt_logprobs),
+    )
+
+
+class Outbox:
+    """Holds tokens back for a pause after each message, except the last one.
+
+    The event loop shares the GIL with the engine thread, so `put` doesn't wake it during a pause.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._updates: deque[Update] = deque()
+        self._wake = asyncio.Event()
+        self._pause: asyncio.TimerHandle | None = None
+        self._finished = False
+
+    def put(self, update: Update) -> None:
+        """Called on the engine thread."""
+        self._updates.append(update)
+        if update.finish:
+            self._finished = True
+        if update.finish or self._pause is None:
+            self._loop.call_soon_threadsafe(self._wake.set)
+
+    async def take(self, pause_seconds: float) -> Update:
+        """The next message. If it has tokens, the one after it waits for `pause_seconds`."""
+        while not (self._updates and (self._pause is None or self._finished)):
+            await self._wake.wait()
+            self._wake.clear()
+        message = merge([self._updates.popleft() for _ in range(len(self._updates))])
+        if message.tokens and not self._finished:
+            self._pause = self._loop.call_later(pause_seconds, self._end_pause)
+        return message
+
+    def _end_pause(self) -> None:
+        self._pause = None
+        self._wake.set()
