@@ -1,0 +1,5 @@
+"""`python -m ds4serve`."""
+
+from ds4serve.cli.main import main
+
+raise SystemExit(main())

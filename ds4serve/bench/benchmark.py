@@ -1,0 +1,133 @@
+"""Runs the cases in rounds, on our engine and a peer in turn, and sums them up."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from ds4serve.bench.cases import Case, Course, Run
+from ds4serve.bench.limit import Limit
+from ds4serve.bench.ours import measure_bandwidths, our_engine
+from ds4serve.bench.peer import llama_server
+from ds4serve.bench.timing import Contender
+from ds4serve.engine.plan import Plan
+from ds4serve.engine.startup import preview
+from ds4serve.errors import UserError
+from ds4serve.models.architectures import architecture_of
+from ds4serve.settings import EngineSettings
+from ds4serve.weights.file import ModelFile
+
+PEER_CONTEXT_STEP = 256  # llama.cpp rounds a slot's context to this, and stops a reply short of its end
+
+
+@dataclass(frozen=True)
+class Peer:
+    program: Path
+    flags: Sequence[str] = ()  # after ours, so they win
+
+
+@dataclass(frozen=True)
+class Result:
+    """Medians over the rounds."""
+
+    case: Case
+    tokens_per_second: float
+    rounds: list[float]
+    hit_rate: float
+    limit_tokens_per_second: float
+    peer_tokens_per_second: float | None
+    peer_rounds: list[float]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: str
+    device: str
+    plan: tuple[str, ...]
+    memory_bytes_per_second: float
+    link_bytes_per_second: float
+    peer_command: str | None
+    results: list[Result]
+
+
+def benchmark(
+    file: ModelFile,
+    settings: EngineSettings,
+    cases: list[Case],
+    rounds: int,
+    peer: Peer | None,
+    tell: Callable[[str], None],
+) -> Outcome:
+    """A peer may need all the memory too, so then each round loads and unloads both in turn."""
+    architecture = architecture_of(file)
+    settings = _fitted(settings, cases, architecture.context)
+    plan = preview(file, settings)
+    limit = Limit.of(file, architecture, measure_bandwidths(architecture, plan))
+    peer_flags = [*_peer_flags(file, plan), *peer.flags] if peer else []
+
+    def run_rounds(name: str, contender: Contender, numbers: range) -> list[list[Run]]:
+        course = Course(contender, architecture.dimensions.vocabulary, seed=numbers.start)
+        course.warm_up(cases)
+        runs = []
+        for number in numbers:
+            tell(f"Round {number + 1} of {rounds}: {name}")
+            runs.append([course.run(case) for case in cases])
+        return runs
+
+    ours: list[list[Run]] = []  # [round, case]
+    theirs: list[list[Run]] = []
+    for numbers in [range(number, number + 1) for number in range(rounds)] if peer else [range(rounds)]:
+        with our_engine(file.path, settings) as contender:
+            info = contender.engine.info
+            ours += run_rounds("ds4serve", contender, numbers)
+        if peer:
+            with llama_server(peer.program, peer_flags) as server:
+                theirs += run_rounds(peer.program.name, server, numbers)
+
+    return Outcome(
+        model=str(file.path),
+        device=info.device_note,
+        plan=info.plan_lines,
+        memory_bytes_per_second=limit.bandwidths.memory,
+        link_bytes_per_second=limit.bandwidths.link,
+        peer_command=shlex.join([str(peer.program), *peer_flags]) if peer else None,
+        results=[
+            _sum_up(case, [runs[index] for runs in ours], [runs[index] for runs in theirs], limit)
+            for index, case in enumerate(cases)
+        ],
+    )
+
+
+def _fitted(settings: EngineSettings, cases: list[Case], model_context: int) -> EngineSettings:
+    """The context and the batch are just large enough for the cases, unless they were given."""
+    context, streams = max(case.context for case in cases), max(case.streams for case in cases)
+    if context > (available := settings.ctx or model_context):
+        raise UserError(f"these cases need a context of {context}, and have {available}: lower --prompt or --depth")
+    batch = settings.batched_session if "batched_session" in settings.model_fields_set else streams
+    if batch < streams:
+        raise UserError(f"--streams {streams} is more than --batched-session {batch}")
+    return settings.model_copy(update={"ctx": settings.ctx or context, "batched_session": batch, "prefix_cache": False})
+
+
+def _peer_flags(file: ModelFile, plan: Plan) -> list[str]:
+    slots = plan.kv.sequences
+    context = (plan.context // PEER_CONTEXT_STEP + 2) * PEER_CONTEXT_STEP
+    flags = ["-m", str(file.path), "-np", str(slots), "-c", str(slots * context), "--cache-ram", "0", "--offline"]
+    return flags if plan.machine.kind == "cuda" else [*flags, "-ngl", "0", "-t", str(plan.machine.threads)]
+
+
+def _sum_up(case: Case, ours: list[Run], theirs: list[Run], limit: Limit) -> Result:
+    counted = [(run.tokens, run.traffic) for run in ours if run.traffic and run.traffic.steps]
+    if not counted:
+        raise UserError("the replies ended too soon to be timed: raise --tokens")
+    rounds, peer_rounds = ([run.tokens_per_second for run in runs] for runs in (ours, theirs))
+    return Result(
+        case=case,
+        tokens_per_second=median(rounds),
+        rounds=rounds,
+        hit_rate=median(traffic.hit_rate for _, traffic in counted),
+        limit_tokens_per_second=median(tokens / limit.seconds(traffic) for tokens, traffic in counted),
+        peer_tokens_per_second=median(peer_rounds) if peer_rounds else None,
+        peer_rounds=peer_rounds,
+    )

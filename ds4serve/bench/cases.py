@@ -1,0 +1,82 @@
+"""The cases of a benchmark, and one run of each on one contender."""
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ds4serve.bench.limit import Traffic
+from ds4serve.bench.timing import Contender, Prompt, joint_rate, running
+from ds4serve.engine.stats import Phase, Stats
+from ds4serve.errors import UserError
+
+WARM_UP_PROMPT_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Case:
+    phase: Phase
+    streams: int
+    prompt_tokens: int  # of each stream
+    reply_tokens: int = 0  # the decode steps that are timed
+
+    @property
+    def context(self) -> int:
+        """With room for the tokens that early streams make while later ones prefill."""
+        head_start = (self.streams - 1) * (self.prompt_tokens // 32 + 8)
+        return self.prompt_tokens + 1 + self.reply_tokens + head_start
+
+
+@dataclass(frozen=True)
+class Run:
+    tokens_per_second: float
+    tokens: int  # that `traffic` is for
+    traffic: Traffic | None
+
+
+class Course:
+    """Runs cases on prompts of random tokens. The same seed gives every contender the same prompts."""
+
+    def __init__(self, contender: Contender, vocabulary: int, seed: int) -> None:
+        self._contender = contender
+        self._vocabulary = range(vocabulary)
+        self._random = random.Random(seed)
+
+    def warm_up(self, cases: list[Case]) -> None:
+        """Lets threads, clocks and the expert cache settle."""
+        self.run(Case("prefill", 1, min(WARM_UP_PROMPT_TOKENS, max(case.prompt_tokens for case in cases))))
+        if decodes := [case for case in cases if case.phase == "decode"]:
+            widest = max(decodes, key=lambda case: case.streams)
+            self.run(Case("decode", widest.streams, 1, widest.reply_tokens))
+
+    def run(self, case: Case) -> Run:
+        prompts = list(self._prompts(case))
+        return self._prefill(prompts) if case.phase == "prefill" else self._decode(prompts, case)
+
+    def _prompts(self, case: Case) -> Iterator[Prompt]:
+        for _ in range(case.streams):
+            yield tuple(self._random.choices(self._vocabulary, k=case.prompt_tokens))
+
+    def _prefill(self, prompts: list[Prompt]) -> Run:
+        before, start = self._contender.stats(), time.perf_counter()
+        with running(self._contender, prompts, 1) as streams:
+            streams.wait_for(1)
+            traffic = self._traffic_since(before, "prefill")
+        tokens = len(prompts[0])
+        return Run(tokens / (streams.arrivals[0].times[0] - start), tokens, traffic)
+
+    def _decode(self, prompts: list[Prompt], case: Case) -> Run:
+        with running(self._contender, prompts, case.context - case.prompt_tokens) as streams:
+            streams.wait_for(1)
+            before = self._contender.stats()
+            streams.wait_for(1 + case.reply_tokens)
+            traffic = self._traffic_since(before, "decode")
+            times = [list(arrivals.times) for arrivals in streams.arrivals]
+        rate = joint_rate(times)
+        if rate is None:
+            raise UserError(f"{case.streams} streams never decoded together: raise --tokens or --kv-cache")
+        return Run(rate, traffic.steps * case.streams if traffic else 0, traffic)
+
+    def _traffic_since(self, before: Stats | None, phase: Phase) -> Traffic | None:
+        after = self._contender.stats()
+        return Traffic.between(before, after, phase) if before and after else None

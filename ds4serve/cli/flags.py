@@ -1,0 +1,94 @@
+"""Flags and DS4SERVE_* variables, derived from the fields of a settings class."""
+
+import argparse
+import os
+from collections.abc import Callable, Collection
+from typing import NoReturn, TypeVar, get_args
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from ds4serve.errors import UserError
+from ds4serve.settings import Section, Shown, parse_size
+
+S = TypeVar("S", bound=Section)
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, like every other error."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see `{self.prog} --help`)")
+
+
+def flag_of(name: str, field: FieldInfo) -> str:
+    """A switch is named for its departure from the default."""
+    return ("--no-" if field.default is True else "--") + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return f"DS4SERVE_{name.upper()}"
+
+
+def value_of(field: FieldInfo) -> str:
+    """What stands after the flag in help."""
+    shown = _shown(field)
+    return shown.value if shown else "|".join(get_args(field.annotation))
+
+
+def default_of(field: FieldInfo) -> str:
+    if field.annotation is bool:
+        return "on" if field.default else "off"
+    shown = _shown(field)
+    return shown.unset if shown and field.default is None else str(field.default)
+
+
+def _shown(field: FieldInfo) -> Shown | None:
+    return next((item for item in field.metadata if isinstance(item, Shown)), None)
+
+
+def add_settings(parser: argparse.ArgumentParser, section: type[Section], without: Collection[str] = ()) -> None:
+    group = parser.add_argument_group("settings", "Each is also a variable, such as DS4SERVE_EXPERT_CACHE=50%.")
+    for name, field in section.model_fields.items():
+        if name in without:
+            continue
+        text = (field.description or "").replace("%", "%%")
+        flag = flag_of(name, field)
+        if field.annotation is bool:
+            text = f"Don't {text[0].lower()}{text[1:]}" if field.default else text
+            group.add_argument(flag, dest=name, action="store_const", const=not field.default, help=text)
+        else:
+            group.add_argument(flag, dest=name, metavar=value_of(field), help=f"{text} Default: {default_of(field)}.")
+
+
+def read_settings(section: type[S], arguments: argparse.Namespace) -> S:
+    """A flag beats a variable, which beats the default. An empty variable is unset."""
+    values: dict[str, object] = {}
+    origins: dict[str, str] = {}
+    for name, field in section.model_fields.items():
+        if (given := vars(arguments).get(name)) is not None:
+            values[name], origins[name] = given, f"{flag_of(name, field)} {given!r}"
+        elif text := os.environ.get(variable_of(name)):
+            values[name], origins[name] = text, f"{variable_of(name)}={text!r}"
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        raise UserError(f"{origins[str(first['loc'][0])]}: {reason}") from None
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} up")
+        return int(text)
+
+    return count

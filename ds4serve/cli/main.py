@@ -1,0 +1,58 @@
+"""Finds the command, runs it, and turns errors into one line."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ds4serve.cli.flags import Parser
+from ds4serve.errors import DeviceError, UserError
+
+# Each is a module of this package with `add_arguments` and `run`, imported only when it is asked for.
+COMMANDS = {
+    "serve": "Serve a model over HTTP.",
+    "chat": "Talk to a running server in the terminal.",
+    "inspect": "Show a model's tensors and its memory plan, without loading it.",
+    "bench": "Time prefill and decode, beside the limits of this machine.",
+    "convert": "Convert safetensors to a GGUF file.",
+    "synthesize": "Write a model with real shapes and random weights.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    _log_to_stderr()
+    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-ups run
+    try:
+        _run(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes it again at exit
+        return 128 + signal.SIGPIPE
+    except (UserError, DeviceError, OSError) as error:
+        print("ds4serve:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, terminate)
+    return 0
+
+
+def _run(argv: Sequence[str]) -> None:
+    parser = Parser(prog="ds4serve", description="Serves mixture-of-experts models that don't fit in fast memory.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv and argv[0] == name:
+            module = import_module(f"ds4serve.cli.{name}")
+            module.add_arguments(command)
+            module.run(command.parse_args(argv[1:]))
+            return
+    parser.parse_args(argv or ["--help"])
+
+
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="ds4serve: %(message)s", level=logging.WARNING)
