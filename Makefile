@@ -1,0 +1,70 @@
+PYTHON ?= python3
+ARGS ?=
+
+BIN := .venv/bin
+LIBRARY := ds4serve/devices/cpu/libkernels.so
+NATIVE := CMakeLists.txt $(wildcard ds4serve/devices/*.h) $(shell find ds4serve/devices/cpu/native -type f)
+
+# The extra whose CuPy fits the NVIDIA driver; empty without a driver.
+CUDA = $(shell $(PYTHON) -c 'import ctypes; v = ctypes.c_int(); \
+	ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(v)); \
+	print("cuda" if v.value >= 13000 else "cuda12" if v.value >= 12000 else "")' 2>/dev/null)
+
+# The kernels are built in place, by their own rule, so that editing them needs no new install.
+INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --progress-bar off -q \
+	--config-settings wheel.cmake=false --config-settings editable.mode=inplace cmake ninja -e
+
+# `make test-gpu` installs nothing where there is no .venv and $(PYTHON) already has the packages.
+PREINSTALLED := $(if $(filter test-gpu,$(MAKECMDGOALS)),$(shell \
+	test ! -d .venv && $(PYTHON) -c 'import cupy, gguf, pytest' 2>/dev/null && echo yes))
+
+.PHONY: help serve test test-gpu test-slow lint bench format build install
+
+help: ## List these targets. ARGS="..." goes to the command that a target runs
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-10s %s\n", $$1, $$2}'
+
+serve: .venv/.run build ## Serve the default model, or ARGS="MODEL --flag ..."
+	@exec $(BIN)/ds4serve serve $(ARGS)
+
+test: lint build ## Lint, then run the tests. Those that need a GPU are skipped without one
+	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(if $(PREINSTALLED),,install) build ## Run the tests that need a GPU; fails without one
+	DS4SERVE_REQUIRE_GPU=1 $(if $(PREINSTALLED),$(PYTHON),$(BIN)/python) -m pytest -m 'gpu and not slow' $(ARGS)
+
+test-slow: install build ## Run the soaks, fuzzing and emulated kernels
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+bench: .venv/.run build ## Time the default model, or ARGS="MODEL --flag ..."
+	@$(BIN)/ds4serve bench $(ARGS)
+
+lint: install ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: install ## Format the Python code
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+build: $(LIBRARY) ## Build the CPU kernels
+
+install: .venv/.dev ## Make .venv, with the tools for development
+
+$(LIBRARY): export PATH := $(CURDIR)/$(BIN):$(PATH)
+$(LIBRARY): $(NATIVE) | $(if $(PREINSTALLED),,.venv/.run)
+	@mkdir -p build/cpu && cmake -S . -B build/cpu $(if $(wildcard build/cpu/CMakeCache.txt),,-G Ninja) --log-level=WARNING
+	cmake --build build/cpu --parallel
+	@cmake --install build/cpu --prefix . >/dev/null && touch $@
+
+.venv/.run: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ds4serve needs Python 3.11 or later: set PYTHON=")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) '.$(if $(CUDA),[$(CUDA)])'
+	@touch $@
+
+# The tests compile the CUDA kernels even without a GPU.
+.venv/.dev: .venv/.run
+	$(INSTALL) '.[dev,$(or $(CUDA),cuda)]'
+	@touch $@
