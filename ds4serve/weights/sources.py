@@ -170,7 +170,7 @@ def _download_checkpoint(repository: "Repository", folder: Path, spare_share: fl
 
 def _convert_into_cache(source: Path, output: Path, name: str) -> None:
     convert(source, output, "q8_0", name)
-    for other in output.parent.glob("*.gguf"):
+    for other in output.parent.glob("*.gguf*"):  # older conversions, and drafts of killed ones
         if other != output:
             other.unlink()
 
