@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Self
@@ -18,6 +18,7 @@ from ds4serve.engine.scheduler import Scheduler
 from ds4serve.engine.sequence import Sequence
 from ds4serve.engine.startup import this_machine
 from ds4serve.engine.stats import EngineInfo, ExpertCounts, Phase, Stats, Tier
+from ds4serve.engine.updates import merge
 from ds4serve.engine.warmup import warm_up
 from ds4serve.errors import DeviceError, UserError
 from ds4serve.kv.space import KvSpace
@@ -63,7 +64,7 @@ class Engine:
                 self._mail.put(lambda: self._scheduler.cancel(sequence))
 
     def generate(self, requests: Iterable[Request]) -> list[Update]:
-        """Runs the requests together, and returns each one's updates as one."""
+        """Runs the requests together, and returns each one's updates as one. They must not be cancelled."""
         streams: dict[str, SimpleQueue[Update]] = {}
         all_queued = threading.Event()
         self._mail.put(all_queued.wait)  # so that their steps don't depend on a race with this thread
@@ -73,7 +74,7 @@ class Engine:
                 self.submit(request, stream.put)
                 streams[request.id] = stream
             all_queued.set()
-            return [_merge(stream) for stream in streams.values()]
+            return [_whole_reply(stream) for stream in streams.values()]
         except BaseException:
             for request_id in streams:
                 self.cancel(request_id)
@@ -201,16 +202,11 @@ class Engine:
             self._emit(sequence, Update(cached_tokens=sequence.cached_tokens or 0, finish="error", error=reason))
 
 
-def _merge(stream: SimpleQueue[Update]) -> Update:
+def _whole_reply(stream: SimpleQueue[Update]) -> Update:
     updates = [stream.get()]
     while not updates[-1].finish:
         updates.append(stream.get())
-    return replace(
-        updates[-1],
-        tokens=tuple(token for update in updates for token in update.tokens),
-        logprobs=tuple(logprob for update in updates for logprob in update.logprobs),
-        prompt_logprobs=updates[0].prompt_logprobs,
-    )
+    return merge(updates)
 
 
 def _close_quietly(close: Callable[[], None]) -> None:

@@ -252,8 +252,8 @@ class _Planner:
             flag = "--kv-cache" if settings.kv_cache is not None else f"--ctx {settings.ctx}"
             tokens = room // bare.measures.page * bare.kv.page_tokens
             return UserError(
-                f"{flag} takes {size(kv_bytes)} of KV, but {free} and the model leaves {size(room)} of it: "
-                f"lower it to {tokens} tokens or fewer"
+                f"{flag} takes {size(kv_bytes)} of KV, but {free} and the model leaves {size(room)} of it, "
+                f"enough for {tokens} tokens"
             )
         if bare.measures.weights >= self.machine.memory_bytes:
             advice = "use a smaller model" + " or --device cpu" * (self.machine.kind == "cuda")

@@ -1,0 +1,107 @@
+"""The expert cache and the prefix cache, at work in an engine."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ds4serve.engine.request import Sampling
+from ds4serve.weights.tensor import QuantType
+from tests import tiny_models
+from tests.engine.requests import ask, bits, lookups, tokens
+
+
+@pytest.fixture(scope="module")
+def two_layouts(tmp_path_factory):
+    types = [(QuantType.IQ2_XXS, QuantType.Q2_K), QuantType.Q4_K, (QuantType.IQ2_XXS, QuantType.Q2_K)]
+    path = tmp_path_factory.mktemp("mixed") / "model.gguf"
+    return tiny_models.write_granite(path, expert_types=types, expert_width=256)
+
+
+def residents(engine):
+    """The slot table, read on the engine's thread just before its next step."""
+    tables = []
+
+    def read():
+        del engine.spy.before["write"]
+        tables.append(engine.spy.read(engine.runner.advisor.cache.board.slot_of))
+
+    engine.spy.before["write"] = read
+    engine.generate([ask((1,), 0)])
+    return tables[0]
+
+
+def test_misses_fall_as_the_budget_grows(start, tiny_granite):
+    replies, misses = [], []
+    for budget in ("0", "10%", "50%", "100%"):
+        engine = start(tiny_granite, expert_cache=budget)
+        replies += bits(engine.generate([ask((1, 2), 33)]))
+        misses.append(lookups(engine, "decode").misses)
+    assert misses[0] == 32 * 3 * 4 and misses[0] > misses[1] > misses[2] > misses[3] == 0
+    assert replies == replies[:1] * 4
+
+
+def test_slots_start_filled_evenly_over_the_layers(start, tiny_granite):
+    assert (residents(start(tiny_granite, expert_cache="50%")) >= 0).sum(axis=1).tolist() == [8, 8, 8]
+
+
+def test_a_prefill_leaves_the_working_set_of_every_pool_in_place(start, two_layouts):
+    engine = start(two_layouts, expert_cache="50%")
+    assert engine.plan.expert_slots == (16, 8)
+    repeating = ask((7,), 10, sampling=Sampling(logit_bias=((7, 1000.0),)))
+    engine.generate([repeating])
+    warm, table = lookups(engine, "decode"), residents(engine)
+    assert (table[::2, 8:] >= 0).any() and (table[1, 8:] >= 0).any()  # both pools have taken in new experts
+
+    for length in (100, 1, 9):
+        engine.generate([ask(tokens(length, length), 1)])
+    assert np.array_equal(residents(engine), table) and lookups(engine, "prefill").evictions == 0
+    engine.generate([repeating])
+    assert lookups(engine, "decode").misses - warm.misses < warm.misses
+
+
+def test_the_largest_chunk_beside_the_largest_batch_allocates_nothing(start, model):
+    engine = start(model, expert_cache="1TiB", batched_session=3, prefill_chunk=40)
+    allocations = ("buffer", "operand", "constant", "matrix", "expert_cache", "record")
+    before = [engine.spy.calls[name] for name in allocations]
+    bits(engine.generate([ask((1,), 5), ask((2,), 5), ask(tokens(80, 0), 2, score_prompt=True)]))
+    assert [engine.spy.calls[name] for name in allocations] == before
+
+
+def test_granite_reuses_any_shared_length_of_the_same_salt(start, tiny_granite):
+    engine, cold, first = start(tiny_granite), start(tiny_granite, prefix_cache=False), tokens(140, 0)
+    engine.generate([ask(first, 1)])
+    requests = [ask((*first[:shared], 3, 4)) for shared in (1, 63, 64, 65, 139)] + [ask(first, cache_salt="other")]
+    replies = engine.generate(requests)
+    assert [reply.cached_tokens for reply in replies] == [1, 63, 64, 65, 139, 0]
+    assert bits(replies) == bits(cold.generate(requests))
+
+
+@pytest.mark.parametrize("lengths", [(19, 20, 127, 128), (21, 129, 130, 132)])
+def test_deepseek4_resumes_exactly_and_only_from_snapshots(start, small_deepseek4, lengths):
+    engine, cold = start(small_deepseek4), start(small_deepseek4, prefix_cache=False)
+    first = tokens(140, 0)
+    engine.generate([ask(first, 1, snapshot_positions=lengths)])
+    engine.generate([ask(tokens(20, 1), 2)])  # overwrites the running sequence's slot
+    requests = [ask((*first[:shared], 3, 4), 3) for shared in (*lengths, 18, 100)]
+    replies = engine.generate(requests)
+    assert [reply.cached_tokens for reply in replies] == [*lengths, 0, max(n for n in lengths if n <= 100)]
+    assert bits(replies) == bits(cold.generate(requests))
+
+
+@pytest.mark.parametrize("ending", ["length", "stop"])
+def test_a_chat_recomputes_only_a_short_tail_each_turn(start, small_deepseek4, ending):
+    engine, cold = start(small_deepseek4), start(small_deepseek4, prefix_cache=False)
+    question = ask(tokens(50, 0), 6, snapshot_positions=(48,))  # as before the marker that opens the reasoning
+    if ending == "stop":
+        question = replace(question, stop_tokens=frozenset(cold.generate([question])[0].tokens[3:4]))
+    (reply,) = engine.generate([question])
+    assert reply.finish == ending
+
+    with_reply = ask(question.prompt + reply.tokens + tokens(5, 1))
+    without_reasoning = ask(question.prompt[:48] + tokens(9, 2))
+    turns = [with_reply, without_reasoning, question]
+    replies = [engine.generate([turn])[0] for turn in turns]
+    assert replies[0].cached_tokens >= 50 + len(reply.tokens) - 1
+    assert [later.cached_tokens for later in replies[1:]] == [48, 49]
+    assert bits(replies) == bits(cold.generate(turns))

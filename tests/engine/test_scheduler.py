@@ -1,0 +1,209 @@
+"""The scheduler and the KV bookkeeping, against a make-believe device in which a stale page or slot shows at once."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ds4serve.engine.request import Logprob, Request
+from ds4serve.engine.scheduler import Scheduler
+from ds4serve.engine.sequence import Outcome, Sequence
+from ds4serve.kv.space import Copy, KvShape, KvSpace
+
+PAGE, CONTEXT, POISON = 8, 64, 9
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 4
+
+
+def expected_reply(request):
+    tokens = list(request.prompt)
+    while len(tokens) < min(len(request.prompt) + request.max_tokens, CONTEXT):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_tokens:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Rig:
+    """A cached row, and a slot's state, are the whole prefix that led to them."""
+
+    def __init__(self, pages=64, sequences=4, snapshots=None, prefix_cache=True, chunk=16, shared_chunk=8):
+        self.space = KvSpace(KvShape(pages, PAGE, sequences, snapshots if prefix_cache else 0, prefix_cache))
+        self.scheduler = Scheduler(self.space, chunk, shared_chunk)
+        self.pages = [[None] * PAGE for _ in range(pages)]
+        self.slots = [None] * (sequences + (snapshots or 0))
+        self.table = [[None] * (CONTEXT // PAGE) for _ in range(sequences)]
+        self.last_tokens = [None] * sequences
+        self.chunk, self.in_flight, self.steps, self.updates = chunk, None, [], {}
+
+    def add(self, prompt, max_tokens, **options):
+        sequence = Sequence(Request("", tuple(prompt), max_tokens, **options), None, CONTEXT, PAGE)
+        self.updates[sequence] = []
+        self.scheduler.add(sequence)
+        return sequence
+
+    def turn(self):
+        step = self.scheduler.schedule()
+        assert step or self.in_flight or self.scheduler.idle, "there is work, but no step"
+        launched = step and (step, self.execute(step))
+        if self.in_flight:
+            for sequence, update in self.scheduler.complete(*self.in_flight):
+                self.updates[sequence].append(update)
+        self.in_flight = launched
+
+    def finish(self):
+        for _ in range(5000):
+            if self.scheduler.idle:
+                return self.space.audit()
+            self.turn()
+        raise AssertionError("the scheduler never became idle")
+
+    def reply(self, sequence):
+        return [token for update in self.updates[sequence] for token in update.tokens]
+
+    def execute(self, step):
+        for change in step.changes:
+            if not isinstance(change, Copy):
+                self.table[change.slot][change.first : change.first + len(change.pages)] = change.pages
+            elif change.arena == "pages":
+                self.pages[change.target] = list(self.pages[change.source])
+            else:
+                self.slots[change.target] = self.slots[change.source]
+        rows = [piece.stop - piece.start for piece in step.pieces]
+        assert set(rows) == {1} if step.decode else 0 < sum(rows) <= self.chunk
+        self.steps.append(("decode" if step.decode else "prefill", *rows))
+        return [self.compute(piece, step.decode) for piece in step.pieces]
+
+    def compute(self, piece, decode):
+        slot, salt = piece.lease.slot, piece.sequence.request.cache_salt
+        cached = [self.pages[self.table[slot][p // PAGE]][p % PAGE] for p in range(piece.start)]
+        prefix = cached[-1][1] if cached else ()
+        assert cached == [(salt, prefix[: p + 1]) for p in range(piece.start)]
+        assert self.space.shape.snapshots is None or not prefix or self.slots[slot] == prefix
+        for position in range(piece.start, piece.stop):
+            prefix += (self.last_tokens[slot] if decode else piece.sequence.tokens[position],)
+            self.pages[self.table[slot][position // PAGE]][position % PAGE] = (salt, prefix)
+        self.slots[slot] = prefix
+        for save in piece.saves:
+            assert piece.start < save.length <= piece.stop
+            self.slots[save.slot] = prefix[: save.length]
+        if piece.draws:
+            self.last_tokens[slot] = next_token(prefix)
+        scores = tuple(Logprob(position) for position in piece.scored)
+        return Outcome(next_token(prefix), POISON not in prefix, None, scores)
+
+
+@st.composite
+def arrivals(draw):
+    """Prompts that share prefixes of every length."""
+    stem = [draw(st.integers(0, 1))] * draw(st.integers(0, 45))
+    tail = draw(st.lists(st.sampled_from([0, 1, 2, 3] * 5 + [POISON]), min_size=1, max_size=12))
+    options = {
+        "stop_tokens": draw(st.sampled_from([frozenset(), frozenset({3})])),
+        "score_prompt": draw(st.sampled_from([False, False, False, True])),
+        "cache_salt": draw(st.sampled_from(["", "", "", "other"])),
+        "snapshot_positions": tuple(draw(st.lists(st.integers(-1, 70), max_size=3))),
+    }
+    return stem + tail, draw(st.integers(0, 40)), options
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(
+    st.builds(
+        Rig,
+        pages=st.integers(CONTEXT // PAGE, 20),
+        sequences=st.integers(1, 5),
+        snapshots=st.sampled_from([None, None, 1, 2, 6]),
+        prefix_cache=st.sampled_from([True, True, True, False]),
+        chunk=st.integers(8, 70),
+        shared_chunk=st.integers(1, 8),
+    ),
+    st.lists(st.tuples(arrivals(), st.integers(0, 12), st.none() | st.integers(0, 30), st.booleans()), max_size=14),
+)
+def test_every_reply_is_right_and_nothing_leaks(rig, events):
+    cancelled = set()
+    for (prompt, max_tokens, options), turns, victim, continues in events:
+        if continues and rig.updates:  # the next turn of an earlier chat
+            prompt = (list(rig.updates)[len(prompt) % len(rig.updates)].tokens + prompt[-2:])[: CONTEXT - 1]
+        rig.add(prompt, max_tokens, **options)
+        for _ in range(turns):
+            rig.turn()
+        if victim is not None and victim < len(rig.updates):
+            cancelled.add(sequence := list(rig.updates)[victim])
+            rig.scheduler.cancel(sequence)
+    rig.finish()
+
+    for sequence, updates in rig.updates.items():
+        request, reply, finishes = sequence.request, rig.reply(sequence), [update.finish for update in updates]
+        assert not any(finishes[:-1]) and len({update.cached_tokens for update in updates}) <= 1
+        if sequence in cancelled:
+            assert reply == expected_reply(request)[: len(reply)]
+        elif POISON in request.prompt:
+            assert finishes == ["error"]
+        else:
+            assert reply == expected_reply(request)
+            assert finishes[-1] == ("stop" if request.stop_tokens & set(reply) else "length")
+            scored = list(range(len(request.prompt) - 1)) if request.score_prompt else []
+            assert [score.value for score in updates[0].prompt_logprobs] == scored
+
+
+def test_short_prompts_are_prefilled_together_and_no_step_is_wasted():
+    rig = Rig()
+    for first in range(4):
+        rig.add([first, 1, 2, 3], 3)
+    rig.finish()
+    assert rig.steps == [("prefill", 4, 4, 4, 4), ("decode", 1, 1, 1, 1), ("decode", 1, 1, 1, 1)]
+
+
+def test_a_decode_step_is_launched_before_the_last_is_read():
+    rig = Rig()
+    sequence = rig.add([1], 10)
+    for _ in range(3):
+        rig.turn()
+    assert (len(rig.steps), len(rig.reply(sequence))) == (3, 2)
+
+
+def test_a_long_prompt_takes_turns_with_running_streams_in_shorter_chunks():
+    rig = Rig()
+    rig.add([1], 4)
+    rig.turn()
+    rig.add([2] * 60, 1)
+    rig.finish()
+    assert rig.steps[1:] == [("prefill", 8), ("decode", 1)] * 3 + [("prefill", 16), ("prefill", 16), ("prefill", 4)]
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    rig = Rig()
+    rig.add([2] * 60, 1)
+    rig.add([1] * 3, 1)
+    rig.turn()
+    assert rig.steps == [("prefill", 13, 3)]
+
+
+def test_requests_that_arrive_together_compute_their_shared_prefix_once():
+    for snapshots in (None, 4):
+        rig = Rig(snapshots=snapshots)
+        sequences = [rig.add([1] * 40 + [2, 2], 1) for _ in range(3)]
+        rig.finish()
+        assert [sequence.cached_tokens for sequence in sequences] == [0, 41, 41]
+
+
+def test_the_youngest_is_preempted_and_comes_back_before_newcomers():
+    rig = Rig(pages=8, sequences=2)
+    oldest, youngest, newcomer = (rig.add([first] * 10, 50) for first in range(3))
+    while not rig.scheduler.totals.preemptions:
+        rig.turn()
+    assert (list(rig.scheduler.running), list(rig.scheduler.waiting)) == ([oldest], [youngest, newcomer])
+    rig.finish()
+
+
+def test_a_cancelled_prefill_stops_within_a_chunk_and_its_retry_goes_on_from_there():
+    for snapshots in (None, 1):
+        rig = Rig(snapshots=snapshots, chunk=21)
+        first = rig.add([1] * 60, 1)
+        rig.turn()
+        rig.scheduler.cancel(first)
+        rig.finish()
+        retry = rig.add([1] * 60, 1)
+        rig.finish()
+        assert (retry.cached_tokens, rig.steps) == (21, [("prefill", 21), ("prefill", 21), ("prefill", 18)])

@@ -1,0 +1,67 @@
+"""The expert policy, without a device."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ds4serve.experts.policy import Policy, spread
+
+layer_pools = st.lists(st.integers(0, 1), max_size=5).map(lambda rest: [0, 1, *rest])
+
+
+def one_use(layers, experts):
+    uses = np.zeros((layers, experts), np.int32)
+    uses[0, 1] = 1
+    return uses
+
+
+@pytest.mark.parametrize(("experts", "used", "steps"), [(32, 8, 32), (256, 8, 256)])
+def test_a_use_counts_half_after_an_average_expert_was_used_eight_times(experts, used, steps):
+    policy = Policy([0], experts, used)
+    policy.count_decode(one_use(1, experts))
+    for _ in range(steps):
+        policy.count_decode(np.zeros((1, experts), np.int32))
+    assert policy.scores[0, 1] == pytest.approx(0.5, rel=1e-4)
+
+
+def test_scores_never_decay_into_denormals():
+    policy = Policy([0], 2, 2)
+    for _ in range(1200):
+        policy.count_decode(np.zeros((1, 2), np.int32))
+    assert policy.scores.min() >= np.finfo(np.float32).smallest_normal
+
+
+@pytest.mark.parametrize(("chunks", "weight"), [([3], 3), ([4000], 8), ([1000, 1000, 50], 8)])
+def test_a_whole_prompt_weighs_at_most_eight_steps(chunks, weight):
+    policy = Policy([0], 4, 1)
+    for rows in chunks:
+        policy.count_prefill(rows * one_use(1, 4), [(rows, sum(chunks))])
+    assert policy.scores[0, 1] == pytest.approx(weight)
+
+
+@settings(deadline=None, derandomize=True)
+@given(layer_pools, st.integers(0, 2**32), st.integers(1, 30))
+def test_victims_are_the_pools_lowest_scoring_residents(pools, seed, most):
+    random, policy = np.random.default_rng(seed), Policy(pools, 8, 2)
+    for _ in range(3):
+        policy.count_decode(random.poisson(0.4, (len(pools), 8)).astype(np.int32))
+    slot_of = random.integers(-1, 2, (len(pools), 8), np.int32)
+    for pool in (0, 1):
+        residents = [n for n in range(slot_of.size) if pools[n // 8] == pool and slot_of.flat[n] >= 0]
+        expected = sorted(residents, key=lambda number: policy.scores.flat[number])[:most]
+        assert policy.victims(pool, slot_of, most).tolist() == expected
+
+
+def test_unused_experts_leave_all_layers_alike():
+    victims = Policy([0, 0, 0], 8, 2).victims(0, np.zeros((3, 8), np.int32), 6)
+    assert np.bincount(victims // 8).tolist() == [2, 2, 2]
+
+
+@settings(deadline=None, derandomize=True)
+@given(layer_pools, st.tuples(st.integers(0, 50), st.integers(0, 50)))
+def test_slots_are_spread_evenly_over_each_pools_layers(pools, slots):
+    shares = spread(pools, slots)
+    for pool in (0, 1):
+        own = [share for share, of in zip(shares, pools, strict=True) if of == pool]
+        assert sum(own) == slots[pool] and max(own) - min(own) <= 1
