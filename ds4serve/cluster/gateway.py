@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from grpc import RpcError
 from ray.exceptions import RayError
@@ -26,6 +26,8 @@ RECOVERY_SECONDS = 600.0  # for a replacement to load, before the server asks fo
 _LOADING = "the model is still loading"
 _LOST = "the replica stopped, and is being replaced"
 _REPLICA_ERRORS = (RayError, RayServeException, RpcError)
+
+Messages = DeploymentResponseGenerator[Update | Refusal]
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +68,7 @@ class Gateway:
     async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
         if self._outage:
             raise UnavailableError(self._outage)
-        response = self._handle.options(method_name="generate", stream=True).remote(request)
-        assert isinstance(response, DeploymentResponseGenerator)
+        response = cast(Messages, self._handle.options(method_name="generate", stream=True).remote(request))
         finished = False
         try:
             while not finished:
@@ -80,7 +81,7 @@ class Gateway:
             if not finished:
                 response.cancel()
 
-    async def _receive(self, response: DeploymentResponseGenerator[Update | Refusal]) -> Update | Refusal:
+    async def _receive(self, response: Messages) -> Update | Refusal:
         if self._stopped:
             raise UnavailableError(self._outage)
         try:

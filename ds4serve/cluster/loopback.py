@@ -2,6 +2,7 @@
 
 import ray
 import ray._private.node
+import ray._private.utils
 import ray.serve._private.replica
 from ray._common.tls_utils import add_port_to_grpc_server
 
@@ -9,12 +10,13 @@ LOOPBACK = "127.0.0.1"
 
 
 def skip_unused_processes() -> None:
-    """Leaves out the autoscaler, the log monitor and the API server.
+    """Leaves out the autoscaler, the log monitor, the API server and the agent's dashboard modules.
 
     The API server asks three clouds' metadata services where it runs, even with usage reports off.
     """
     for name in ("start_api_server", "start_monitor", "start_log_monitor"):
         setattr(ray._private.node.Node, name, lambda *args, **kwargs: None)
+    setattr(ray._private.utils, "get_dashboard_dependency_error", ImportError)  # noqa: B010
 
 
 def keep_replica_port_on_loopback() -> None:
