@@ -9,7 +9,7 @@ from statistics import median
 from ds4serve.bench.cases import Case, Course, Run
 from ds4serve.bench.limit import Limit
 from ds4serve.bench.ours import measure_bandwidths, our_engine
-from ds4serve.bench.peer import llama_server
+from ds4serve.bench.peer import llama_server, partial_characters
 from ds4serve.bench.timing import Contender
 from ds4serve.engine.plan import Plan
 from ds4serve.engine.startup import preview
@@ -82,7 +82,7 @@ def benchmark(
             info = contender.engine.info
             ours += run_rounds("ds4serve", contender, numbers)
         if peer:
-            with llama_server(peer.program, peer_flags) as server:
+            with llama_server(peer.program, peer_flags, partial_characters(file)) as server:
                 theirs += run_rounds(peer.program.name, server, numbers)
 
     return Outcome(

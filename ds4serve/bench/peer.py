@@ -12,20 +12,25 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ds4serve.bench.timing import TEMPERATURE, TOP_K, Arrivals, Prompt
+from ds4serve.chat.tokenizer import Tokenizer
 from ds4serve.errors import UserError
+from ds4serve.weights.file import ModelFile
+from ds4serve.weights.vocabulary import Vocabulary
 
 HOST = "127.0.0.1"
 START_TIMEOUT_SECONDS = 900
 
 
 class LlamaServer:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, banned: Sequence[int]) -> None:
         self._port = port
+        self._bias = [[token, False] for token in banned]
 
     @contextmanager
     def stream(self, prompt: Prompt, max_tokens: int, arrivals: Arrivals) -> Iterator[None]:
         sampling = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
         body = {"prompt": prompt, "n_predict": max_tokens, "stream": True, "cache_prompt": False, **sampling}
+        body["logit_bias"] = self._bias
         with closing(http.client.HTTPConnection(HOST, self._port)) as connection:
             connection.request("POST", "/completion", json.dumps(body), {"Content-Type": "application/json"})
             wire = connection.sock
@@ -70,7 +75,6 @@ def _read_reply(connection: http.client.HTTPConnection, arrivals: Arrivals) -> N
             event = json.loads(line.removeprefix(b"data: "))
             if "error" in event:
                 raise ValueError(event["error"])
-            # It sends no event for a token that ends inside a character.
             for _ in range(event["tokens_predicted"] - len(arrivals.times)):
                 arrivals.token()
         arrivals.end()
@@ -78,12 +82,19 @@ def _read_reply(connection: http.client.HTTPConnection, arrivals: Arrivals) -> N
         arrivals.end(f"llama-server: {error}")
 
 
+def partial_characters(file: ModelFile) -> list[int]:
+    """The tokens that aren't text on their own. llama-server fails a reply in which they don't add up to any."""
+    vocabulary = Vocabulary.of(file)
+    spellings = map(Tokenizer(vocabulary).spelling, range(len(vocabulary.tokens)))
+    return [token for token, text in enumerate(spellings) if text.decode(errors="ignore").encode() != text]
+
+
 @contextmanager
-def llama_server(program: Path, flags: Sequence[str]) -> Iterator[LlamaServer]:
+def llama_server(program: Path, flags: Sequence[str], banned: Sequence[int]) -> Iterator[LlamaServer]:
     """Runs the program on a free loopback port."""
     with socket.create_server((HOST, 0)) as free:
         port = free.getsockname()[1]
-    server = LlamaServer(port)
+    server = LlamaServer(port, banned)
     command = [str(program), *flags, "--host", HOST, "--port", str(port)]
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
