@@ -118,9 +118,7 @@ def _peer_flags(file: ModelFile, plan: Plan) -> list[str]:
 
 
 def _sum_up(case: Case, ours: list[Run], theirs: list[Run], limit: Limit) -> Result:
-    counted = [(run.tokens, run.traffic) for run in ours if run.traffic and run.traffic.steps]
-    if not counted:
-        raise UserError("the replies ended too soon to be timed: raise --tokens")
+    counted = [(run.tokens, run.traffic) for run in ours if run.traffic]
     rounds, peer_rounds = ([run.tokens_per_second for run in runs] for runs in (ours, theirs))
     return Result(
         case=case,

@@ -2,11 +2,10 @@
 
 import random
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ds4serve.bench.limit import Traffic
-from ds4serve.bench.timing import Contender, Prompt, joint_rate, running
+from ds4serve.bench.timing import Contender, Heat, joint_rate
 from ds4serve.engine.stats import Phase, Stats
 from ds4serve.errors import UserError
 
@@ -50,33 +49,20 @@ class Course:
             self.run(Case("decode", widest.streams, 1, widest.reply_tokens))
 
     def run(self, case: Case) -> Run:
-        prompts = list(self._prompts(case))
-        return self._prefill(prompts) if case.phase == "prefill" else self._decode(prompts, case)
-
-    def _prompts(self, case: Case) -> Iterator[Prompt]:
-        for _ in range(case.streams):
-            yield tuple(self._random.choices(self._vocabulary, k=case.prompt_tokens))
-
-    def _prefill(self, prompts: list[Prompt]) -> Run:
+        prompts = [tuple(self._random.choices(self._vocabulary, k=case.prompt_tokens)) for _ in range(case.streams)]
+        heat = Heat(self._contender, prompts, 1 + case.reply_tokens)
         before, start = self._contender.stats(), time.perf_counter()
-        with running(self._contender, prompts, 1) as streams:
-            streams.wait_for(1)
-            traffic = self._traffic_since(before, "prefill")
-        tokens = len(prompts[0])
-        return Run(tokens / (streams.arrivals[0].times[0] - start), tokens, traffic)
+        heat.run(max_tokens=case.context - case.prompt_tokens)
+        if case.phase == "prefill":
+            traffic = _traffic(before, heat.stats_at_end, "prefill")
+            return Run(case.prompt_tokens / (heat.times[0][0] - start), case.prompt_tokens, traffic)
 
-    def _decode(self, prompts: list[Prompt], case: Case) -> Run:
-        with running(self._contender, prompts, case.context - case.prompt_tokens) as streams:
-            streams.wait_for(1)
-            before = self._contender.stats()
-            streams.wait_for(1 + case.reply_tokens)
-            traffic = self._traffic_since(before, "decode")
-            times = [list(arrivals.times) for arrivals in streams.arrivals]
-        rate = joint_rate(times)
+        rate = joint_rate(heat.times)
         if rate is None:
             raise UserError(f"{case.streams} streams never decoded together: raise --tokens or --kv-cache")
+        traffic = _traffic(heat.stats_at_start, heat.stats_at_end, "decode")
         return Run(rate, traffic.steps * case.streams if traffic else 0, traffic)
 
-    def _traffic_since(self, before: Stats | None, phase: Phase) -> Traffic | None:
-        after = self._contender.stats()
-        return Traffic.between(before, after, phase) if before and after else None
+
+def _traffic(before: Stats | None, after: Stats | None, phase: Phase) -> Traffic | None:
+    return Traffic.between(before, after, phase) if before and after else None

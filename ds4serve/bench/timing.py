@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Protocol
 
 from ds4serve.engine.stats import Stats
@@ -18,7 +18,7 @@ Prompt = tuple[int, ...]
 class Arrivals:
     """The times of one stream's tokens. Its methods are called on the contender's thread."""
 
-    def __init__(self, on_news: Callable[[], None]) -> None:
+    def __init__(self, on_news: Callable[["Arrivals"], None]) -> None:
         self.times: list[float] = []
         self.ended = False
         self.error: str | None = None
@@ -26,12 +26,12 @@ class Arrivals:
 
     def token(self) -> None:
         self.times.append(time.perf_counter())
-        self._on_news()
+        self._on_news(self)
 
     def end(self, error: str | None = None) -> None:
         self.error = error
         self.ended = True
-        self._on_news()
+        self._on_news(self)
 
 
 class Contender(Protocol):
@@ -44,37 +44,41 @@ class Contender(Protocol):
         """None if it doesn't count its experts."""
 
 
-class Streams:
-    """Replies that run side by side."""
+class Heat:
+    """Replies that run side by side, until each has `tokens` tokens or one has ended.
 
-    def __init__(self, count: int) -> None:
-        self.arrivals = [Arrivals(self._check) for _ in range(count)]
-        self._wanted = 1
-        self._reached = threading.Event()
+    It is judged on the contender's thread: waking another for every token would take the GIL from our engine.
+    """
 
-    def _check(self) -> None:
-        # Waking the waiting thread for every token would take the GIL from an engine in this process.
-        if any(each.ended for each in self.arrivals) or all(len(each.times) >= self._wanted for each in self.arrivals):
-            self._reached.set()
+    def __init__(self, contender: Contender, prompts: Sequence[Prompt], tokens: int) -> None:
+        self._contender = contender
+        self._prompts = prompts
+        self._tokens = tokens
+        self._arrivals = [Arrivals(self._judge) for _ in prompts]
+        self._over = threading.Event()
+        self.times: list[list[float]] = []  # [stream, token]
+        self.stats_at_start: Stats | None = None  # when every stream has its first token
+        self.stats_at_end: Stats | None = None
 
-    def wait_for(self, tokens: int) -> None:
-        """Until every stream has that many tokens, or one has ended."""
-        self._wanted = tokens
-        self._reached.clear()
-        self._check()
-        self._reached.wait()
-        if error := next((each.error for each in self.arrivals if each.error), None):
-            raise UserError(f"a request failed: {error}")
+    def run(self, max_tokens: int) -> None:
+        with ExitStack() as stack:
+            for prompt, arrivals in zip(self._prompts, self._arrivals, strict=True):
+                stack.enter_context(self._contender.stream(prompt, max_tokens, arrivals))
+            self._over.wait()
+            if error := next((each.error for each in self._arrivals if each.error), None):
+                raise UserError(f"a request failed: {error}")
+        self._contender.wait_until_idle()
 
-
-@contextmanager
-def running(contender: Contender, prompts: Sequence[Prompt], max_tokens: int) -> Iterator[Streams]:
-    streams = Streams(len(prompts))
-    with ExitStack() as stack:
-        for prompt, arrivals in zip(prompts, streams.arrivals, strict=True):
-            stack.enter_context(contender.stream(prompt, max_tokens, arrivals))
-        yield streams
-    contender.wait_until_idle()
+    def _judge(self, news: Arrivals) -> None:
+        if self._over.is_set() or not (news.ended or len(news.times) in (1, self._tokens)):
+            return
+        fewest = min(len(each.times) for each in self._arrivals)
+        if fewest and self.stats_at_start is None:
+            self.stats_at_start = self._contender.stats()
+        if news.ended or fewest >= self._tokens:
+            self.stats_at_end = self._contender.stats()
+            self.times = [list(each.times) for each in self._arrivals]
+            self._over.set()
 
 
 def joint_rate(times: Sequence[Sequence[float]]) -> float | None:

@@ -13,6 +13,8 @@ from ds4serve.settings import Section, Shown, parse_size
 
 S = TypeVar("S", bound=Section)
 
+_OFF = ("", "0", "false", "no", "off")
+
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, like every other error."""
@@ -70,6 +72,8 @@ def read_settings(section: type[S], arguments: argparse.Namespace) -> S:
             values[name], origins[name] = given, f"{flag_of(name, field)} {given!r}"
         elif text := os.environ.get(variable_of(name)):
             values[name], origins[name] = text, f"{variable_of(name)}={text!r}"
+        elif field.default is True and os.environ.get(variable_of(f"no_{name}"), "").lower() not in _OFF:
+            values[name] = False  # the variable that is spelt like the flag
     try:
         return section.model_validate(values)
     except ValidationError as error:

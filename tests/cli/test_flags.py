@@ -1,0 +1,73 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from ds4serve.cli.flags import Parser, add_settings, default_of, flag_of, read_settings, value_of
+from ds4serve.cli.main import COMMANDS, main
+from ds4serve.settings import Budget, Settings
+
+
+def settings_of(line):
+    parser = Parser()
+    add_settings(parser, Settings)
+    return read_settings(Settings, parser.parse_args(line.split()))
+
+
+def test_no_flags_give_the_documented_defaults():
+    settings = settings_of("")
+    assert (settings.host, settings.port, settings.device, settings.batched_session) == ("127.0.0.1", 8000, "auto", 8)
+    assert settings.graph and settings.prefix_cache
+
+
+def test_every_flag_reaches_its_setting():
+    line = """--host ::1 --port 1 --device cpu --threads 3 --ctx 99 --prefill-chunk 7 --batched-session 64
+        --expert-cache 53.5% --cache-reserve 2GB --kv-cache 1.5GiB --kv-rounding none --no-graph --no-prefix-cache
+        --served-model-name mine --drain-timeout 2.5"""
+    assert dict(settings_of(line)) == {
+        **{"host": "::1", "port": 1, "device": "cpu", "threads": 3, "ctx": 99, "prefill_chunk": 7},
+        **{"batched_session": 64, "expert_cache": Budget(share=0.535), "cache_reserve": 2_000_000_000},
+        **{"kv_cache": 3 << 29, "kv_rounding": "none", "graph": False, "prefix_cache": False},
+        **{"served_model_name": "mine", "drain_timeout": 2.5},
+    }
+
+
+def test_a_flag_beats_a_variable_which_beats_the_default(monkeypatch):
+    for name, value in {"PORT": "1", "EXPERT_CACHE": "0", "GRAPH": "0", "CTX": "", "NO_PREFIX_CACHE": "1"}.items():
+        monkeypatch.setenv(f"DS4SERVE_{name}", value)
+    settings = settings_of("--port 2")
+    assert (settings.port, settings.expert_cache, settings.ctx) == (2, Budget(0), None)
+    assert not settings.graph and not settings.prefix_cache
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        *("--port=70000", "--device=tpu", "--batched-session=65", "--expert-cache=101%", "--kv-cache=lots"),
+        *("--threads=0", "--ctx=1.5", "--drain-timeout=nan", "--host=", "--prot=1"),
+    ],
+)
+def test_a_bad_flag_is_named(error_of, mistake):
+    assert mistake.split("=")[0] in error_of("serve", mistake)
+
+
+def test_a_bad_variable_is_named(error_of, monkeypatch):
+    monkeypatch.setenv("DS4SERVE_KV_CACHE", "lots")
+    assert "DS4SERVE_KV_CACHE='lots': expected a size" in error_of("serve")
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command.split(), "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: ds4serve {command}")
+
+
+def test_the_docs_hold_the_table_of_settings():
+    rows = []
+    for name, field in Settings.model_fields.items():
+        usage = f"{flag_of(name, field)} {value_of(field)}".strip().replace("|", "\\|")
+        rows.append(f"| `{usage}` | {default_of(field)} | {field.description} |")
+    docs = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    table = re.search(r"## Settings\n.*?\| --- \|\n(.*?)\n\n", docs, re.S)[1]
+    assert table == "\n".join(rows), "docs/cli.md should have:\n" + "\n".join(rows)

@@ -1,0 +1,54 @@
+import re
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from ds4serve.cluster.meters import Latencies, Rate, Stopwatch
+from ds4serve.cluster.metrics import render
+from ds4serve.engine.stats import ExpertCounts
+from tests.cluster.reports import report
+
+
+def values(text, name, label="replica"):
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return {sample.labels[label]: sample.value for sample in samples if sample.name == f"ds4serve_{name}"}
+
+
+def test_each_replica_has_one_series_and_a_silent_one_is_down():
+    failed, replacement = report("1", failure="why", generation_tokens=99), report("1", generation_tokens=2)
+    text = render([report("0", generation_tokens=5), replacement, failed], {"0", "1", "2"})
+    assert values(text, "generation_tokens_total") == {"0": 5, "1": 2}
+    assert values(text, "replica_up") == {"0": 1, "1": 1, "2": 0}
+    assert text.count("ds4serve_generation_tokens_total{") == 2
+
+
+def test_the_hit_ratio_is_per_phase():
+    experts = (ExpertCounts("vram", "decode", hits=30, misses=10, evictions=4), ExpertCounts("vram", "prefill"))
+    text = render([report(experts=experts)], {"0"})
+    assert values(text, "expert_cache_hit_ratio", "phase") == {"decode": 0.75, "prefill": 0}
+    assert values(text, "expert_cache_evictions_total", "phase") == {"decode": 4, "prefill": 0}
+
+
+def test_histograms_are_cumulative_and_part_the_first_token_from_the_others():
+    latencies = Latencies()
+    stopwatch = Stopwatch(latencies, now=0)
+    for now in (1, 1.004, 1.044, 1001.044):
+        stopwatch.token(now)
+    text = render([report(latencies=latencies)], {"0"})
+
+    first = values(text, "time_to_first_token_seconds_bucket", "le")
+    assert (first["0.5"], first["1.0"], first["+Inf"]) == (0, 1, 1)
+    between = values(text, "inter_token_latency_seconds_bucket", "le")
+    assert [between[bound] for bound in ("0.003", "0.005", "0.05", "600.0", "+Inf")] == [0, 1, 2, 2, 3]
+    assert values(text, "inter_token_latency_seconds_sum") == {"0": pytest.approx(1000.044)}
+
+
+def test_the_rate_forgets_what_is_older_than_its_window():
+    rate = Rate(now=0)
+    assert [rate.read(100 * min(second, 10), second) for second in range(1, 17)][9:] == [100, 80, 60, 40, 20, 0, 0]
+
+
+def test_the_docs_list_exactly_the_metrics():
+    documented = re.findall(r"^\| `(ds4serve_\w+)`", (Path(__file__).parents[2] / "docs/metrics.md").read_text(), re.M)
+    assert sorted(documented) == sorted(re.findall(r"^# TYPE (\w+)", render([report()], {"0"}), re.M))
