@@ -6,7 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ds4serve.devices.arguments import DRAW, DRAWN, History, KvCache, LatentAttention, Mixer, Mlp, Router, Routing
+from ds4serve.devices.arguments import (
+    DRAW,
+    DRAWN,
+    History,
+    KvCache,
+    LatentAttention,
+    Matrix,
+    Mixer,
+    Mlp,
+    Router,
+    Routing,
+    Table,
+)
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.experts import ExpertCache
 from ds4serve.weights.tensor import QuantType
@@ -73,7 +85,7 @@ def spoiled(argument):
         yield replace(argument, dtype=np.dtype(np.int64))
         yield replace(argument, operand=not argument.operand)
         yield replace(argument, shape=(*argument.shape, 2))
-    elif dataclasses.is_dataclass(argument) and not isinstance(argument, ExpertCache):
+    elif dataclasses.is_dataclass(argument) and not isinstance(argument, ExpertCache | Matrix | Table):
         for field in dataclasses.fields(argument):
             yield from (replace(argument, **{field.name: bad}) for bad in spoiled(getattr(argument, field.name)))
 

@@ -1,0 +1,136 @@
+"""Compares a back end with transformers layer by layer.
+
+Each layer is given transformers' input and top-k choices, so that neither rounding nor a flipped near tie carries on.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from tests.models.runner import Runner
+
+ERROR_LIMIT = 3e-3
+NEAR_TIE = 1e-2  # of the deviation of a position's scores; rounding moves a score by a tenth of that
+LOGIT_ROWS = 8  # the last tokens, each a decode step
+
+
+class GuidedOps:
+    """Ops that follow `traces`, and keep what the back end made of each layer."""
+
+    def __init__(self, device, traces):
+        self.device, self.traces = device, traces
+        self.errors = defaultdict(lambda: np.zeros(2))  # squares of (difference, expected), by (layer, name)
+        self.gaps = defaultdict(list)  # one for each position where our choice differs, by (layer, name)
+
+    def __getattr__(self, name):
+        return getattr(self.device.ops, name)
+
+    def begin(self, span):
+        self.span, self.blocks = span, 0
+
+    def route(self, router, x, routing, rows):
+        self.device.ops.route(router, x, routing, rows)
+        theirs, experts, weights = self._choice("router"), *map(self.device.read, (routing.experts, routing.weights))
+        differing = self._compare_choices("router", experts)
+        experts[differing], weights[differing] = (
+            theirs.chosen[self.span][differing],
+            theirs.weights[self.span][differing],
+        )
+        self.device.write(routing.experts, experts)
+        self.device.write(routing.weights, weights)
+
+    def index(self, keys, queries, weights, chosen, rows):
+        self.device.ops.index(keys, queries, weights, chosen, rows)
+        self._compare_choices("indexer", self.device.read(chosen))
+        self.device.write(chosen, self._choice("indexer").chosen[self.span])
+
+    @property
+    def layer(self):
+        """Of the block that is running."""
+        return (self.blocks - 1) // 2
+
+    def compare(self, name, ours, theirs=None):
+        theirs = self.traces[self.layer].values[name][self.span] if theirs is None else theirs
+        self.errors[self.layer, name] += [np.square(x).sum(dtype=np.float64) for x in (ours - theirs, theirs)]
+
+    def end_block(self, residual, block_output):
+        """At the end of a layer, the residual becomes transformers'."""
+        if self.blocks:
+            self.compare("attention" if self.blocks % 2 else "experts", block_output)
+        if self.blocks % 2 == 0:
+            source = self.traces[self.layer].values["output"] if self.blocks else self.traces[0].values["input"]
+            self.compare("output", self.device.read(residual), source[self.span])
+            self.device.write(residual, source[self.span])
+        self.blocks += 1
+
+    def _choice(self, name):
+        return self.traces[self.layer].choices[name]
+
+    def _compare_choices(self, name, ours):
+        choice, gaps = self._choice(name), self.gaps[self.layer, name]
+        theirs = choice.chosen[self.span]
+        differing = np.flatnonzero((np.sort(ours) != np.sort(theirs)).any(1))
+        for row in differing:
+            missed, extra = np.setdiff1d(theirs[row], ours[row]), np.setdiff1d(ours[row], theirs[row])
+            if choice.scores is None or len(missed) != len(extra) or min(*missed, *extra) < 0:
+                gaps.append(np.inf)
+            else:
+                scores = choice.scores[self.span][row]
+                gaps.append((scores[missed].max() - scores[extra].min()) / np.nanstd(scores))
+        return differing
+
+
+class GuidedGranite(GuidedOps):
+    def __init__(self, device, traces, residual_scale):
+        super().__init__(device, traces)
+        self.residual_scale, self.before = residual_scale, None
+
+    def norm(self, x, norm, out, exact=None):
+        self.end_block(x, (self.device.read(x) - self.before) / self.residual_scale if self.blocks else None)
+        self.before = self.device.read(x)
+        self.device.ops.norm(x, norm, out, exact)
+
+
+class GuidedDeepSeek4(GuidedOps):
+    def hyper_connect(self, streams, block, mix, *rest):
+        self.device.ops.hyper_connect(streams, block, mix, *rest)
+        self.end_block(streams, None if block is None else self.device.read(block))
+        if self.blocks % 2:  # the streams were replaced
+            self.device.ops.hyper_connect(streams, None, mix, *rest)
+
+
+def check_layers(backend, path, tokens, chunks, torch_device):
+    """Prefills in `chunks`, decodes the last tokens, and prints the figures before it judges them."""
+    from tests.models.peer import Peer  # it needs PyTorch
+
+    assert sum(chunks) + LOGIT_ROWS == len(tokens)
+    logits, traces = Peer(path, torch_device).run(tokens, LOGIT_ROWS)
+    with Runner(backend, path, len(tokens), rows=max(chunks)) as runner:
+        device, start = runner.device, 0
+        granite = hasattr(runner.architecture, "residual_scale")
+        ops = (
+            GuidedGranite(device, traces, runner.architecture.residual_scale)
+            if granite
+            else GuidedDeepSeek4(device, traces)
+        )
+        first_row = device.buffer((1,), np.int32)
+        for length in [*chunks, *[1] * LOGIT_ROWS]:
+            ops.begin(slice(start, start + length))
+            runner.model.forward(ops, runner.experts, runner.rows(tokens[ops.span], start))
+            if start >= sum(chunks):
+                ops.compare("logits", device.read(runner.model.logits(ops, first_row)), logits[[start - sum(chunks)]])
+            start += length
+
+    errors = {key: np.sqrt(difference / expected) for key, (difference, expected) in ops.errors.items()}
+    print(f"\n{path.name} on {backend}, {len(tokens)} tokens: relative errors, and choices that differ")
+    labels = ["embedding", *(f"layer {i}" for i in range(len(traces))), "head"]
+    for layer, label in enumerate(labels, start=-1):
+        figures = [f"{name} {error:.1e}" for (at, name), error in errors.items() if at == layer]
+        figures += [
+            f"{name} {len(gaps)} (widest gap {max(gaps, default=0):.1e})"
+            for (at, name), gaps in ops.gaps.items()
+            if at == layer
+        ]
+        print(f"{label}:", ", ".join(figures))
+    assert {key: error for key, error in errors.items() if not error < ERROR_LIMIT} == {}
+    assert [(key, gap) for key, gaps in ops.gaps.items() for gap in gaps if not gap < NEAR_TIE] == []

@@ -1,0 +1,234 @@
+"""A GGUF file's dequantized weights in transformers, in float32. It needs PyTorch, which we don't depend on."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import gguf
+import numpy as np
+import torch
+import transformers
+
+from ds4serve.weights.file import ModelFile
+from ds4serve.weights.tensor import QuantType
+
+# transformers' names, and ours without ".weight". The first that matches is taken.
+NAMES = {
+    r"model\.embed_tokens": "token_embd",
+    r"model\.norm": "output_norm",
+    r"model\.hc_head\.(\w+)": r"output_\1",
+    r"lm_head": "output",
+    r"input_layernorm": "attn_norm",
+    r"post_attention_layernorm": "ffn_norm",
+    r"(attn|ffn)_hc\.(\w+)": r"hc_\1_\2",
+    r"self_attn\.o_proj": "attn_output",
+    r"self_attn\.o_(a|b)_proj": r"attn_output_\1",
+    r"self_attn\.(\w+)_proj": r"attn_\1",
+    r"self_attn\.kv_norm": "attn_kv_a_norm",
+    r"self_attn\.(q_a_norm|sinks)": r"attn_\1",
+    r".*\.indexer\.q_b_proj": "indexer.attn_q_b",
+    r".*\.indexer\.scorer\.weights_proj": "indexer.proj",
+    r".*(indexer|attn)(?:\.compressor)?\.(kv|gate)_proj": r"\1_compressor_\2",
+    r".*(indexer|attn)(?:\.compressor)?\.position_bias": r"\1_compressor_ape",
+    r".*(indexer|attn)(?:\.compressor)?\.kv_norm": r"\1_compressor_norm",
+    r"mlp\.gate|block_sparse_moe\.router": "ffn_gate_inp",
+    r"mlp\.gate\.tid2eid": "ffn_gate_tid2eid",
+    r"mlp\.gate\.e_score_correction_bias": "exp_probs_b",
+    r"mlp\.shared_experts\.(\w+)_proj": r"ffn_\1_shexp",
+    r"\w+\.experts\.(\w+)_proj": r"ffn_\1_exps",
+}
+LAYER_TYPES = {0: "sliding_attention", 4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
+
+
+@dataclass
+class Choice:
+    """A top-k choice at every position."""
+
+    chosen: np.ndarray  # [positions, k]; -1 is none
+    scores: np.ndarray | None  # [positions, candidates], NaN where not visible; None if a table chose
+    weights: np.ndarray | None = None
+
+
+@dataclass
+class Trace:
+    """What a layer did, with one row per position."""
+
+    values: dict = field(default_factory=dict)  # "input", "output", and what its "attention" and "experts" gave
+    choices: dict = field(default_factory=dict)  # "router", and "indexer" if it has one
+
+
+class Peer:
+    def __init__(self, path, device="cpu", keep=False):
+        """Unless told to `keep` them, it holds a layer's weights only while that layer runs."""
+        torch.set_float32_matmul_precision("highest")  # no TF32
+        self.file, self.device, self.keep = ModelFile.open(path), device, keep
+        config = {"granitemoe": _granite_config, "deepseek4": _deepseek4_config}[self.file.architecture](self.file)
+        with torch.device("meta"):
+            self.model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            ).eval()
+        for module in list(self.model.modules()):
+            if hasattr(module, "rotary_emb"):  # its frequencies are computed, not loaded
+                module.rotary_emb = type(module.rotary_emb)(config).to(device)
+        outside = [name for name in self.model.state_dict() if not name.startswith("model.layers.")]
+        self.model.load_state_dict({name: self._weight("", name) for name in outside}, strict=False, assign=True)
+        for index, layer in enumerate(self.model.model.layers):
+            self._watch(index, layer)
+
+    @torch.no_grad()
+    def run(self, tokens, logit_rows=0):
+        """The logits of the last rows (0: all), and each layer's trace."""
+        self._traces = [Trace() for _ in self.model.model.layers]
+        ids = torch.tensor([list(tokens)], device=self.device)
+        logits = _rows(self.model(ids, use_cache=False, logits_to_keep=logit_rows).logits)
+        torch.cuda.empty_cache()
+        return logits, self._traces
+
+    def _watch(self, index, layer):
+        def load(*_):
+            if layer.input_layernorm.weight.is_meta:
+                weights = {name: self._weight(f"blk.{index}.", name) for name in layer.state_dict()}
+                layer.load_state_dict(weights, assign=True)
+
+        def finish(_, inputs, output):
+            self._traces[index].values |= {"input": _rows(inputs[0]), "output": _rows(output)}
+            if not self.keep:
+                layer.to("meta")
+
+        def note(module, kind, name, extract):
+            module.register_forward_hook(
+                lambda *call: getattr(self._traces[index], kind).update({name: extract(*call)})
+            )
+
+        layer.register_forward_pre_hook(load)
+        layer.register_forward_hook(finish)
+        note(layer.self_attn, "values", "attention", lambda _, __, output: _rows(output[0]))
+        granite = self.file.architecture == "granitemoe"
+        note(layer.block_sparse_moe if granite else layer.mlp, "values", "experts", lambda _, __, y: _rows(y))
+        if granite:
+            note(layer.block_sparse_moe.router, "choices", "router", _granite_choice)
+            return
+        note(layer.mlp.gate, "choices", "router", _deepseek4_choice)
+        if indexer := getattr(layer.self_attn.compressor, "indexer", None):
+            scores = []
+            indexer.scorer.register_forward_hook(lambda _, __, output: scores.append(_rows(output)))
+            note(indexer, "choices", "indexer", lambda _, __, output: _indexer_choice(scores.pop(), output))
+
+    def _weight(self, block, their_name):
+        their_name = their_name.removesuffix(".weight")
+        name = next(match.expand(ours) for theirs, ours in NAMES.items() if (match := re.fullmatch(theirs, their_name)))
+        if name == "ffn_gate_up_exps":
+            return torch.cat([self._values(f"{block}ffn_{part}_exps") for part in ("gate", "up")], dim=1)
+        values = self._values(block + name)
+        if name in ("attn_q", "attn_k"):  # GGUF puts a turned pair side by side, and transformers half a head apart
+            head_dim = self.model.config.hidden_size // self.model.config.num_attention_heads
+            return values.reshape(-1, head_dim // 2, 2, values.shape[1]).transpose(1, 2).reshape(values.shape)
+        return values
+
+    def _values(self, name):
+        tensors = self.file.tensors
+        tied = tensors["token_embd.weight"] if name == "output" else None
+        tensor = tensors.get(f"{name}.weight") or tensors.get(f"{name}.bias") or tied
+        stored = tensor.read()
+        plain = {QuantType.F32: torch.float32, QuantType.F16: torch.float16, QuantType.BF16: torch.bfloat16}
+        if tensor.type == QuantType.I32:
+            return torch.from_numpy(tensor.values()).to(self.device).long()
+        if tensor.type in plain:
+            return torch.from_numpy(stored).to(self.device).view(plain[tensor.type]).float()
+        return _dequantize(stored, tensor.type, self.device).reshape(tensor.shape)
+
+
+def _dequantize(stored, kind, device):
+    """By gguf. Large synthetic tensors repeat their blocks, so one period of billions of numbers is enough."""
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    stored = stored.reshape(-1, block_bytes)
+    blocks = torch.from_numpy(stored).to(device)
+    repeats = (blocks[1 : 1 << 20] == blocks[0]).all(1).nonzero()
+    period = 1 + int(repeats[0]) if len(repeats) else len(blocks)
+    if not torch.equal(blocks[period:], blocks[:-period]):
+        period = len(blocks)
+
+    values, step = torch.empty(len(blocks), block_size, device=device), (1 << 20) // block_size
+    gguf.dequantize(stored[:1], kind)  # builds its tables before the threads need them
+    spans = [slice(start, min(start + step, period)) for start in range(0, period, step)]
+    with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
+        for span, piece in zip(spans, pool.map(lambda span: gguf.dequantize(stored[span], kind), spans), strict=True):
+            values[span] = torch.from_numpy(piece)
+    for start in range(period, len(blocks), period):
+        values[start : start + period] = values[: min(period, len(blocks) - start)]
+    return values
+
+
+def _rows(tensor):
+    return tensor[0].flatten(1).cpu().numpy()
+
+
+def _granite_choice(_, __, output):
+    first, weights, last = (part.cpu().numpy() for part in output)
+    chosen, logits = (first, last) if first.dtype == np.int64 else (last, first)  # the order depends on the version
+    return Choice(chosen, logits, weights)
+
+
+def _deepseek4_choice(router, _, output):
+    logits, weights, chosen = output
+    bias = getattr(router, "e_score_correction_bias", None)
+    scores = None if bias is None else (router.score_fn(logits) + bias).cpu().numpy()
+    return Choice(chosen.cpu().numpy(), scores, weights.cpu().numpy())
+
+
+def _indexer_choice(scores, output):
+    visible = np.arange(scores.shape[1]) < (np.arange(len(scores))[:, None] + 1) // 4
+    chosen = np.sort(_rows(output).astype(np.uint32), axis=1).astype(np.int32)  # rising, with -1 last
+    return Choice(chosen, np.where(visible, scores, np.nan))
+
+
+def _config(file, **keys):
+    vocabulary = file.tensors["token_embd.weight"].shape[0]
+    keys |= {
+        "hidden_size": "embedding_length",
+        "num_hidden_layers": "block_count",
+        "max_position_embeddings": "context_length",
+        "num_attention_heads": "attention.head_count",
+        "num_key_value_heads": "attention.head_count_kv",
+        "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+        "num_experts_per_tok": "expert_used_count",
+    }
+    values = {name: file.metadata[f"{file.architecture}.{key}"] for name, key in keys.items()}
+    return values | {"vocab_size": vocabulary, "tie_word_embeddings": False}
+
+
+def _granite_config(file):
+    keys = _config(
+        file,
+        intermediate_size="feed_forward_length",
+        num_local_experts="expert_count",
+        embedding_multiplier="embedding_scale",
+        residual_multiplier="residual_scale",
+        attention_multiplier="attention.scale",
+        logits_scaling="logit_scale",
+    )
+    rope = {"rope_type": "default", "rope_theta": file.metadata["granitemoe.rope.freq_base"]}
+    return transformers.GraniteMoeConfig(**keys, rope_parameters=rope)
+
+
+def _deepseek4_config(file):
+    """What is left out has Flash's value in transformers and in our synthetic models."""
+    keys = _config(
+        file,
+        moe_intermediate_size="expert_feed_forward_length",
+        n_routed_experts="expert_count",
+        q_lora_rank="attention.q_lora_rank",
+        o_groups="attention.output_group_count",
+        o_lora_rank="attention.output_lora_rank",
+        index_n_heads="attention.indexer.head_count",
+        index_topk="attention.indexer.top_k",
+    )
+    layers, hashed = range(keys["num_hidden_layers"]), file.metadata["deepseek4.hash_layer_count"]
+    yarn = {"factor": 16.0, "original_max_position_embeddings": 65536, "beta_fast": 32.0, "beta_slow": 1.0}
+    return transformers.DeepseekV4Config(
+        **keys,
+        layer_types=[LAYER_TYPES[file.metadata["deepseek4.attention.compress_ratios"][i]] for i in layers],
+        mlp_layer_types=["hash_moe" if i < hashed else "moe" for i in layers],
+        rope_parameters={"rope_type": "yarn", **yarn},
+    )

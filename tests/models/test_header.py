@@ -1,0 +1,114 @@
+"""What a model's header must hold, and what the user is told if it doesn't."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ds4serve.errors import UserError
+from ds4serve.models.architectures import architecture_of
+from ds4serve.weights.file import ModelFile
+from ds4serve.weights.tensor import QuantType
+
+
+@pytest.fixture(scope="module")
+def files(tiny_granite, tiny_deepseek4):
+    return {"granitemoe": ModelFile.open(tiny_granite), "deepseek4": ModelFile.open(tiny_deepseek4)}
+
+
+every_architecture = pytest.mark.parametrize("name", ["granitemoe", "deepseek4"])
+
+
+def edited(file, keys=None, tensors=None):
+    """None removes a key or a tensor."""
+    metadata = dict(file.metadata) | {f"{file.architecture}.{key}": value for key, value in (keys or {}).items()}
+    both = (metadata, dict(file.tensors) | (tensors or {}))
+    return ModelFile(file.paths, *({key: value for key, value in each.items() if value is not None} for each in both))
+
+
+def refusal(file):
+    with pytest.raises(UserError) as error:
+        architecture_of(file)
+    message = str(error.value)
+    assert str(file.path) in message and "\n" not in message and len(message) < 1500
+    return message
+
+
+def test_an_unknown_architecture_is_told_the_known_ones(files):
+    file = files["granitemoe"]
+    message = refusal(replace(file, metadata={**file.metadata, "general.architecture": "mamba"}))
+    assert all(name in message for name in ("mamba", "granitemoe", "deepseek4"))
+
+
+def test_one_error_lists_every_missing_key(files):
+    keys = ["attention.q_lora_rank", "attention.compress_ratios", "hyper_connection.epsilon", "expert_weights_scale"]
+    message = refusal(edited(files["deepseek4"], dict.fromkeys(keys)))
+    assert all(f"key deepseek4.{key} is missing" in message for key in keys)
+
+
+@every_architecture
+def test_one_error_lists_every_missing_or_misshapen_tensor(files, name):
+    short = replace(files[name].tensors["blk.2.attn_norm.weight"], shape=(255,))
+    missing = ["blk.0.ffn_norm.weight", "blk.1.ffn_down_exps.weight"]
+    message = refusal(edited(files[name], tensors=dict.fromkeys(missing) | {short.name: short}))
+    assert all(f"{tensor} is missing" in message for tensor in missing)
+    assert "blk.2.attn_norm.weight has shape (255,), not (256,)" in message
+
+
+@every_architecture
+def test_a_long_list_is_cut_short(files, name):
+    assert refusal(replace(files[name], tensors={})).endswith(" more")
+
+
+@every_architecture
+def test_an_unsupported_type_is_named_once_with_the_supported_ones(files, name):
+    tensors = {key: replace(t, type=QuantType.IQ1_S) for key, t in files[name].tensors.items() if "up_exps" in key}
+    message = refusal(edited(files[name], tensors=tensors))
+    assert "blk.0.ffn_up_exps.weight is IQ1_S" in message and message.count("Q4_K") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "problem"),
+    [
+        ("granitemoe", "block_count", 2**40, "block_count must be"),
+        ("granitemoe", "attention.head_count", 0, "head_count must be"),
+        ("granitemoe", "attention.head_count_kv", 3, "KV heads must divide"),
+        ("granitemoe", "expert_used_count", 17, "more experts are used"),
+        ("granitemoe", "logit_scale", float("nan"), "logit_scale must be"),
+        ("deepseek4", "attention.compress_ratios", [0, 4, 128], "list of 4"),
+        ("deepseek4", "attention.compress_ratios", [0, 4, 64, 4], "0, 4 or 128"),
+        ("deepseek4", "attention.sliding_window", 256, "sliding_window must be 128"),
+        ("deepseek4", "expert_gating_func", 2, "expert_gating_func must be 4"),
+        ("deepseek4", "attention.output_group_count", 3, "groups must divide"),
+    ],
+)
+def test_a_bad_value_is_named(files, name, key, value, problem):
+    assert problem in refusal(edited(files[name], {key: value}))
+
+
+@every_architecture
+def test_no_value_of_any_key_gives_a_traceback(files, name):
+    keys = [key.removeprefix(f"{name}.") for key in files[name].metadata if key.startswith(f"{name}.")]
+    for key in keys:
+        for value in (None, 0, -1, 1, 2**31 - 1, 2**63, 0.5, 1e-300, float("inf"), True, "text", [], [1], ["text"] * 5):
+            try:
+                architecture_of(edited(files[name], {key: value}))
+            except UserError as error:
+                assert "\n" not in str(error)
+
+
+@pytest.mark.parametrize("expert", [-1, 16])
+def test_a_hash_table_may_name_only_experts_that_exist(files, tmp_path, expert):
+    table = files["deepseek4"].tensors["blk.1.ffn_gate_tid2eid.weight"]
+    values = table.values()
+    values[-1, -1] = expert
+    values.tofile(tmp_path / "table")
+    tensors = {table.name: replace(table, path=tmp_path / "table", offset=0)}
+    assert "blk.1.ffn_gate_tid2eid names unknown experts" in refusal(edited(files["deepseek4"], tensors=tensors))
+
+
+def test_yarn_stretches_only_the_slow_pairs_of_compressing_layers(files):
+    architecture, pairs = architecture_of(files["deepseek4"]), np.arange(32)
+    np.testing.assert_allclose(architecture.frequencies(compressed=False), 10000 ** (-pairs / 32), rtol=1e-6)
+    stretch = architecture.frequencies(compressed=True) / 160000 ** (-pairs / 32)
+    np.testing.assert_allclose(stretch[[0, 15, 20, 25, 31]], [1, 1, 17 / 32, 1 / 16, 1 / 16], rtol=1e-6)
