@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ds4serve.devices.arguments import Matrix, Table
 from ds4serve.devices.buffers import Buffer
-from ds4serve.devices.checked_ops import CheckedOps, expect, require
+from ds4serve.devices.checked_ops import BLOCK, CheckedOps, expect, require
 from ds4serve.devices.device import Bandwidths, Device, RecordingError
 from ds4serve.devices.experts import ExpertCache, ExpertTensors, pools_of
 from ds4serve.devices.ops import Ops
@@ -35,7 +35,7 @@ class CheckedDevice:
         return self._idle("an allocation").buffer(shape, dtype)
 
     def operand(self, rows: int, columns: int) -> Buffer:
-        require(rows >= 0 and columns > 0, "an operand needs columns, and no negative size")
+        require(rows >= 0 and columns > 0 and columns % BLOCK == 0, f"an operand must be a multiple of {BLOCK} wide")
         return self._idle("an allocation").operand(rows, columns)
 
     def constant(self, source: Tensor | NDArray[Any]) -> Buffer:
@@ -114,3 +114,4 @@ def _require_weights(tensors: Sequence[Tensor], dimensions: int) -> None:
     for tensor in tensors:
         if tensor.type not in MATRIX_TYPES or len(tensor.shape) != dimensions:
             raise ValueError(f"{tensor.name} must have {dimensions} dimensions and a type that kernels can unpack")
+        require(tensor.shape[-1] % BLOCK == 0, f"{tensor.name} must be a multiple of {BLOCK} wide")

@@ -22,12 +22,13 @@ from ds4serve.devices.arguments import (
     Rows,
     Table,
 )
-from ds4serve.devices.buffers import Buffer
+from ds4serve.devices.buffers import FIELD_ALIGNMENT, Buffer
 from ds4serve.devices.experts import ExpertCache
 from ds4serve.devices.ops import Ops
 
 FLOAT, INT = np.dtype(np.float32), np.dtype(np.int32)
 ANY = -1  # in an expected shape
+BLOCK = 32  # every width is a multiple of this
 
 
 def require(holds: bool, problem: str) -> None:
@@ -48,13 +49,26 @@ def expect(
     return buffer.shape
 
 
+def activations(name: str, buffer: Buffer, rows: int, width: int) -> tuple[int, ...]:
+    """The shape of plain float rows that kernels may take 16 bytes at a time."""
+    shape = expect(name, buffer, rows, width)
+    if buffer.address % FIELD_ALIGNMENT or buffer.stride % FIELD_ALIGNMENT or shape[1] % BLOCK:
+        raise ValueError(
+            f"the rows of {name} must be aligned to {FIELD_ALIGNMENT} bytes and a multiple of {BLOCK} wide"
+        )
+    return shape
+
+
 def _describe(shape: tuple[int, ...], dtype: np.dtype[Any], operand: bool) -> str:
     sizes = ", ".join("any" if size == ANY else str(size) for size in shape)
     return f"an operand [{sizes}]" if operand else f"a plain {dtype.name} buffer [{sizes}]"
 
 
 class CheckedOps:
-    """It looks at shapes, types and kinds only, never at what a buffer holds."""
+    """It looks at shapes, types and kinds only, never at what a buffer holds.
+
+    The limits are those of the strictest back end, so that a machine without a GPU finds what would fail on one.
+    """
 
     def __init__(self, inner: Ops, cache_dtype: np.dtype[Any]) -> None:
         self._inner, self._cache_dtype = inner, cache_dtype
@@ -62,7 +76,7 @@ class CheckedOps:
 
     def embed(self, table: Table, tokens: Buffer, out: Buffer, scale: float = 1.0) -> None:
         (n,) = expect("tokens", tokens, ANY, dtype=INT)
-        _, width = expect("out", out, n, ANY)
+        _, width = activations("out", out, n, ANY)
         require(width % table.tensor.shape[1] == 0, "out must be a whole number of the table's rows wide")
         self._inner.embed(table, tokens, out, scale)
 
@@ -73,7 +87,7 @@ class CheckedOps:
         self._inner.gather(x, picks, out)
 
     def norm(self, x: Buffer, norm: Norm, out: Buffer, exact: Buffer | None = None) -> None:
-        n, width = expect("x", x, ANY, ANY)
+        n, width = activations("x", x, ANY, ANY)
         _normed(n, width, norm, out, exact)
         self._inner.norm(x, norm, out, exact)
 
@@ -81,20 +95,22 @@ class CheckedOps:
         n, width = expect("x", x, ANY, ANY, operand=True)
         groups, rest = divmod(width, matrix.columns)
         require(groups > 0 and rest == 0, "x must be a whole number of times as wide as the matrix")
-        require(matrix.rows % groups == 0, "the groups of x must divide the matrix's rows")
+        if groups > 1:
+            tiled = len(matrix.tensors) == 1 and matrix.rows % (16 * groups) == 0 and matrix.columns % 128 == 0
+            require(tiled, "a grouped matrix must be one tensor, and each group whole tiles of 16 by 128")
         expect("out", out, n, matrix.rows, operand=out.operand and not add)
         self._inner.matmul(matrix, x, out, scale, add)
 
     def rope_store(self, qkv: Buffer, frequencies: Buffer, cache: KvCache, rows: Rows) -> None:
         kv_heads, head_dim = self._kv_cache(cache)
-        _, width = expect("qkv", qkv, self._rows(rows), ANY)
+        _, width = activations("qkv", qkv, self._rows(rows), ANY)
         require(width % head_dim == 0 and width > 2 * kv_heads * head_dim, "qkv must hold queries, keys and values")
-        _turning(frequencies, head_dim)
+        expect("frequencies", frequencies, head_dim // 2)
         self._inner.rope_store(qkv, frequencies, cache, rows)
 
     def attention(self, queries: Buffer, cache: KvCache, scale: float, out: Buffer, rows: Rows) -> None:
         kv_heads, head_dim = self._kv_cache(cache)
-        n, width = expect("queries", queries, self._rows(rows), ANY)
+        n, width = activations("queries", queries, self._rows(rows), ANY)
         require(width % (kv_heads * head_dim) == 0, "queries must hold the same number of heads for each KV head")
         expect("out", out, n, width, operand=True)
         self._inner.attention(queries, cache, scale, out, rows)
@@ -111,10 +127,10 @@ class CheckedOps:
     ) -> None:
         n, width = expect("out", out, ANY, ANY, operand=True)
         _normed(n, width, norm, out, exact)
-        expect("streams", streams, n, STREAMS * width)
+        activations("streams", streams, n, STREAMS * width)
         expect("mix", mix, n, MIX_WIDTH)
         if block is not None:
-            expect("block", block, n, width)
+            activations("block", block, n, width)
         outputs, scales = (STREAMS, 1) if len(mixer.weights) == STREAMS else (STREAMS + MIX_WIDTH, 3)
         expect("the mixer's weights", mixer.weights, outputs, STREAMS * width)
         expect("the mixer's base", mixer.base, outputs)
@@ -123,21 +139,21 @@ class CheckedOps:
 
     def compress(self, compressor: Compressor, x: Buffer, rows: Rows) -> None:
         self._compressor(compressor)
-        expect("x", x, self._rows(rows), compressor.carried.shape[2])
+        activations("x", x, self._rows(rows), compressor.carried.shape[2])
         self._inner.compress(compressor, x, rows)
 
     def index(self, keys: Compressor, queries: Buffer, weights: Buffer, chosen: Buffer, rows: Rows) -> None:
         n, heads = expect("weights", weights, self._rows(rows), ANY)
-        expect("queries", queries, n, heads * self._compressor(keys))
+        activations("queries", queries, n, heads * self._compressor(keys))
         expect("chosen", chosen, n, ANY, dtype=INT)
         self._inner.index(keys, queries, weights, chosen, rows)
 
     def latent_attention(
         self, layer: LatentAttention, queries: Buffer, kv: Buffer, chosen: Buffer | None, out: Buffer, rows: Rows
     ) -> None:
-        n, width = expect("kv", kv, self._rows(rows), ANY)
+        n, width = activations("kv", kv, self._rows(rows), ANY)
         (heads,) = expect("sinks", layer.sinks, ANY)
-        expect("queries", queries, n, heads * width)
+        activations("queries", queries, n, heads * width)
         expect("out", out, n, heads * width, operand=True)
         expect("the norm's weight", layer.norm.weight, width)
         expect("the window", layer.window, ANY, ANY, width, dtype=self._cache_dtype)
@@ -151,7 +167,7 @@ class CheckedOps:
         self._inner.latent_attention(layer, queries, kv, chosen, out, rows)
 
     def route(self, router: Router, x: Buffer, routing: Routing, rows: Rows) -> None:
-        n, width = expect("x", x, self._rows(rows), ANY)
+        n, width = activations("x", x, self._rows(rows), ANY)
         experts, _ = expect("the router's weights", router.weights, ANY, width)
         used = _routing(routing, n, experts)
         require(router.gating in ("softmax", "sqrt_softplus"), 'gating must be "softmax" or "sqrt_softplus"')
@@ -176,7 +192,7 @@ class CheckedOps:
         require(0 <= layer < len(cache.layers), "the expert cache has no such layer")
         experts, _, width = cache.layers[layer].gate.shape
         n, _ = expect("x", x, ANY, width, operand=True)
-        expect("out", out, n, width)
+        activations("out", out, n, width)
         _routing(routing, n, experts)
         if shared:
             sizes = (shared.gate_up.columns, shared.gate_up.rows, shared.down.rows)
@@ -205,6 +221,7 @@ class CheckedOps:
     def _kv_cache(self, cache: KvCache) -> tuple[int, int]:
         _, kv_heads, _, head_dim = expect("keys", cache.keys, ANY, ANY, ANY, ANY, dtype=self._cache_dtype)
         expect("values", cache.values, *cache.keys.shape, dtype=self._cache_dtype)
+        require(head_dim in (32, 64, 128), "heads must be 32, 64 or 128 wide")
         return kv_heads, head_dim
 
     def _compressor(self, compressor: Compressor) -> int:
@@ -223,7 +240,7 @@ def _normed(n: int, width: int, norm: Norm, out: Buffer, exact: Buffer | None) -
     expect("the norm's weight", norm.weight, width)
     expect("out", out, n, width, operand=True)
     if exact is not None:
-        expect("exact", exact, n, width)
+        activations("exact", exact, n, width)
 
 
 def _turning(frequencies: Buffer, width: int) -> None:

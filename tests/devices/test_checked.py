@@ -126,6 +126,17 @@ def test_those_calls_are_taken_as_they_are(device, calls):
         getattr(device.ops, name)(*arguments)
 
 
+def test_views_and_groups_must_suit_the_kernels_tiles(rig):
+    device, (norm, _), wide = rig.device, rig.norm(64), rig.device.buffer((N, 68))
+    for x in (wide.columns(1, 65), device.buffer((N, 65)).columns(0, 64)):
+        with pytest.raises(ValueError, match="aligned"):
+            device.ops.norm(x, norm, device.operand(N, 64))
+    for rows, columns in [(16, 128), (32, 64)]:
+        matrix = device.matrix(rig.tensor(Q8_0, rows, columns))
+        with pytest.raises(ValueError, match="grouped"):
+            device.ops.matmul(matrix, device.operand(N, 2 * columns), wide.columns(0, rows))
+
+
 def test_transfers_must_match_their_buffers(device):
     buffer = device.buffer((2, 32))
     for call in [
@@ -145,6 +156,7 @@ def test_weights_must_fit_together(rig, model):
     cache = device.expert_cache([layer], [1])
     for call in [
         lambda: device.matrix(),
+        lambda: device.matrix(rig.tensor(QuantType.F32, 16, 48)),
         lambda: device.matrix(layer.gate),
         lambda: device.matrix(layer.gate.part(0), layer.down.part(0)),
         lambda: device.table(replace(layer.gate.part(0), type=QuantType.Q5_0)),
