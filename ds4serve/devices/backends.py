@@ -43,8 +43,9 @@ def open_device(kind: Kind, workload: Workload, threads: int = 1) -> Device:
     """A device with its scratch allocated, which refuses ill-formed calls."""
     if kind == "cuda":
         from ds4serve.devices.cuda.device import CudaDevice
+        from ds4serve.devices.cuda.gpu import Gpu
 
-        return CheckedDevice(CudaDevice(workload))
+        return CheckedDevice(CudaDevice(workload, Gpu()))
     if kind == "cpu":
         from ds4serve.devices.cpu.device import CpuDevice
 

@@ -1,0 +1,127 @@
+"""A GPU as a `Device`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ds4serve.devices.arguments import Matrix, Table
+from ds4serve.devices.buffers import Buffer
+from ds4serve.devices.codebook import iq2_xxs_grid
+from ds4serve.devices.cuda import files, layouts
+from ds4serve.devices.cuda.driver import Driver
+from ds4serve.devices.cuda.experts import CudaExpertCache, LayerSlots
+from ds4serve.devices.cuda.footprint import CudaFootprint
+from ds4serve.devices.cuda.launcher import Launcher
+from ds4serve.devices.cuda.ops import CudaOps
+from ds4serve.devices.cuda.products import CudaMatrix
+from ds4serve.devices.cuda.scratch import Scratch, take_fetches
+from ds4serve.devices.device import Bandwidths, Workload
+from ds4serve.devices.experts import Board, ExpertCache, ExpertTensors, pools_of
+from ds4serve.weights.tensor import Tensor
+
+FOOTPRINT = CudaFootprint()
+
+
+class CudaDevice:
+    cache_dtype = FOOTPRINT.cache_dtype
+
+    def __init__(self, workload: Workload, driver: Driver) -> None:
+        self._workload, self._driver, self._launch = workload, driver, Launcher(driver)
+        scratch_bytes = FOOTPRINT.scratch_bytes(workload)
+        start = driver.allocate(scratch_bytes)
+        self._scratch = range(start, start + scratch_bytes)
+        grid = iq2_xxs_grid()
+        self.ops = CudaOps(self._launch, self._scratch, self.constant(grid), self.constant((grid / 8).astype(np.float16)))
+
+    def buffer(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Buffer:
+        nbytes = shape[0] * Buffer.contiguous(0, shape, dtype).stride
+        return Buffer.contiguous(self._driver.allocate(nbytes), shape, dtype)
+
+    def operand(self, rows: int, columns: int) -> Buffer:
+        return layouts.operand_at(self._driver.allocate(FOOTPRINT.operand_bytes(rows, columns)), rows, columns)
+
+    def constant(self, source: Tensor | NDArray[Any]) -> Buffer:
+        values = source.values() if isinstance(source, Tensor) else source
+        buffer = self.buffer(values.shape, values.dtype)
+        self.write(buffer, values)
+        return buffer
+
+    def matrix(self, *tensors: Tensor) -> Matrix:
+        address = self._driver.allocate(layouts.packed_bytes(tensors))
+        for i, tensor in enumerate(tensors):
+            files.pack_matrix(self._launch, tensor, address + layouts.packed_bytes(tensors[:i]))
+        self._driver.synchronize()  # products read their weights without waiting for earlier kernels
+        return CudaMatrix(tensors, address, layouts.runs_of(tensors))
+
+    def table(self, tensor: Tensor) -> Table:
+        return files.CudaTable(tensor, files.pinned(self._launch, tensor))
+
+    def expert_cache(self, layers: Sequence[ExpertTensors], slots: Sequence[int]) -> ExpertCache:
+        numbers, sizes = pools_of(layers), (len(layers), layers[0].count, len(slots))
+        board = Board(self.buffer((1, Board.nbytes(*sizes)), np.uint8), *sizes)
+        self.write(board.slot_of, np.full(board.slot_of.shape, -1, np.int32))
+        self.write(board.victims, np.full(board.victims.shape, -1, np.int32))
+        pools = [
+            self.buffer((count, FOOTPRINT.slot_bytes(layers[numbers.index(number)])), np.uint8)
+            for number, count in enumerate(slots)
+        ]
+        short = [count < numbers.count(number) * layers[0].count for number, count in enumerate(slots)]
+        staging_bytes = FOOTPRINT.staging_bytes(layers, self._workload) if any(short) else 0
+        start = self._driver.allocate(staging_bytes)
+
+        def place(layer: ExpertTensors, number: int) -> LayerSlots:
+            slot_bytes = pools[number].stride
+            staging = Buffer.contiguous(start, (staging_bytes // slot_bytes, slot_bytes), np.uint8)
+            return LayerSlots.of(self._launch, layer, number, pools[number], staging if short[number] else None)
+
+        return CudaExpertCache(tuple(layers), tuple(slots), board, list(map(place, layers, numbers)), set())
+
+    def preload(self, cache: ExpertCache, layer: int, experts: Sequence[int]) -> None:
+        assert isinstance(cache, CudaExpertCache)
+        place, row = cache.places[layer], cache.board.slot_of[layer : layer + 1]
+        slot_of, filled = self.read(row), self.read(cache.board.filled)
+        first = int(filled[place.pool_number])
+        wanted = [expert for expert in dict.fromkeys(experts) if slot_of[0, expert] < 0][: len(place.pool) - first]
+        if wanted:
+            slots = np.arange(first, first + len(wanted))
+            count, fetches = take_fetches(Scratch(self._scratch), len(wanted))
+            self.write(count, np.array([len(wanted)], np.int32))
+            self.write(fetches, np.stack([place.pool.address + slots * place.pool.stride, wanted], axis=1))
+            files.fetch_experts(self._launch, place.tensors, place.sources, (count, fetches))
+            slot_of[0, wanted] = slots
+            filled[place.pool_number] += len(wanted)
+            self.write(row, slot_of)
+            self.write(cache.board.filled, filled)
+        if place.staging is None and slot_of.min() >= 0:
+            cache.complete.add(layer)
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        values = layouts.to_operand(values) if buffer.operand else np.ascontiguousarray(values)
+        self._driver.upload(layouts.stored(buffer), values.reshape(-1).view(np.uint8))
+
+    def read_later(self, buffer: Buffer) -> Callable[[], NDArray[Any]]:
+        stored = layouts.stored(buffer)
+        wait = self._driver.download(stored)
+
+        def values() -> NDArray[Any]:
+            plain = wait().view(stored.dtype).reshape(stored.shape)
+            return layouts.from_operand(plain, buffer.shape[1]) if buffer.operand else plain
+
+        return values
+
+    def read(self, buffer: Buffer) -> NDArray[Any]:
+        return self.read_later(buffer)()
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        self._driver.copy(source, target)
+
+    def record(self, step: Callable[[], object]) -> Callable[[], None]:
+        return self._driver.record(step)
+
+    def bandwidths(self) -> Bandwidths:
+        return self._driver.bandwidths()
+
+    def close(self) -> None:
+        self._driver.close()

@@ -1,0 +1,112 @@
+"""Routed experts on CUDA: their slots in VRAM, and the launches of one layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds4serve.devices.arguments import Mlp, Routing
+from ds4serve.devices.buffers import Buffer
+from ds4serve.devices.cuda import files
+from ds4serve.devices.cuda.launcher import Launcher, divide_up, instance, threads_for_row
+from ds4serve.devices.cuda.layouts import Run, packed_bytes, padded, runs_of
+from ds4serve.devices.cuda.products import WIDE_JOB, Products
+from ds4serve.devices.cuda.scratch import NARROW_JOB, Batch, MlpScratch, Scratch, take_batch, take_fetches
+from ds4serve.devices.experts import VICTIMS, ExpertCache, ExpertTensors
+
+MOST_NARROW_PAIRS = 12  # for each expert, on average
+
+
+@dataclass(frozen=True)
+class LayerSlots:
+    tensors: ExpertTensors
+    sources: tuple[Buffer, ...]  # gate, up and down in the pinned file
+    gate_up: tuple[Run, ...]
+    down: Run
+    pool_number: int
+    pool: Buffer  # [slots, slot_bytes]
+    staging: Buffer | None  # the same; None if the pool has a slot for every expert
+
+    @classmethod
+    def of(cls, launch: Launcher, tensors: ExpertTensors, number: int, pool: Buffer, staging: Buffer | None) -> "LayerSlots":
+        sources = tuple(files.pinned(launch, part) for part in tensors.parts)
+        (down,) = runs_of([tensors.down], packed_bytes(tensors.parts[:2]))
+        return cls(tensors, sources, runs_of(tensors.parts[:2]), down, number, pool, staging)
+
+
+@dataclass(frozen=True, eq=False)
+class CudaExpertCache(ExpertCache):
+    places: Sequence[LayerSlots]
+    complete: set[int]  # layers that were preloaded whole into a pool that never evicts: they can't miss
+
+
+class ExpertLayer:
+    """One call of `Ops.experts`. The misses are fetched and computed on a branch, beside the shared expert and hits."""
+
+    def __init__(
+        self, launch: Launcher, products: Products, scratch: Scratch, cache: ExpertCache, layer: int, routing: Routing
+    ) -> None:
+        assert isinstance(cache, CudaExpertCache)
+        self._launch, self._products, self._scratch = launch, products, scratch
+        self._cache, self._layer, self._place, self._routing = cache, layer, cache.places[layer], routing
+        self._experts, self._width, self._hidden = self._place.tensors.down.shape
+        self._rows, self._used = routing.experts.shape
+        self._pairs = self._rows * self._used
+        self._job_size = NARROW_JOB if self._pairs <= MOST_NARROW_PAIRS * self._experts else WIDE_JOB
+
+    def run(self, x: Buffer, out: Buffer, limit: float, shared: Mlp | None, scale: float, add: bool) -> None:
+        hits, misses = (take_batch(self._scratch, self._pairs, self._experts) for _ in range(2))
+        fetches = take_fetches(self._scratch, self._experts)
+        routed = MlpScratch.take(self._scratch, self._pairs, self._width, self._hidden)
+
+        def fetch_and_compute() -> None:
+            files.fetch_experts(self._launch, self._place.tensors, self._place.sources, fetches)
+            self._compute(misses, x, routed, limit)
+
+        self._look_up(hits, misses, fetches)
+        join = None if self._layer in self._cache.complete else self._launch.driver.branch(fetch_and_compute)
+        of_shared = self._compute_shared(shared, x) if shared else (None, None)
+        self._compute(hits, x, routed, limit)
+        if join:
+            join()
+        kernel, grid = instance("combine", self._width, self._used, add), (self._rows, divide_up(self._width, 512))
+        arguments = (self._routing.experts, self._routing.weights, routed.wide, routed.scales, *of_shared)
+        self._launch("experts", kernel, grid, 128, *arguments, float(scale), out)
+
+    def _look_up(self, hits: Batch, misses: Batch, fetches: tuple[Buffer, Buffer]) -> None:
+        place, board, own = self._place, self._cache.board, slice(self._place.pool_number, None)
+        self._launch(
+            "experts",
+            instance("look_up", self._experts, self._used, VICTIMS),
+            (1,),
+            min(32 * divide_up(max(self._experts, self._pairs), 32), 1024),
+            self._routing.experts,
+            self._rows,
+            self._layer,
+            (board.scores, board.victims[own], board.cursors[own], board.uses, board.counts, board.slot_of, board.filled[own]),
+            place.pool,
+            len(place.pool),
+            place.staging,
+            self._job_size,
+            hits,
+            misses,
+            *fetches,
+        )
+
+    def _compute(self, batch: Batch, x: Buffer, scratch: MlpScratch, limit: float) -> None:
+        most_jobs = min(self._pairs, self._experts + self._pairs // self._job_size)
+        for run in self._place.gate_up:
+            self._products.routed(run, batch, most_jobs, self._job_size, self._used, x, scratch.wide)
+        self._swiglu(scratch, limit, batch)
+        self._products.routed(self._place.down, batch, most_jobs, self._job_size, 1, scratch.hidden, scratch.wide)
+
+    def _compute_shared(self, mlp: Mlp, x: Buffer) -> tuple[Buffer, Buffer]:
+        scratch = MlpScratch.take(self._scratch, self._rows, self._width, mlp.down.columns)
+        self._products.dense(mlp.gate_up, x, scratch.wide)
+        self._swiglu(scratch, mlp.limit, None)
+        self._products.dense(mlp.down, scratch.hidden, scratch.wide)
+        return scratch.wide, scratch.scales
+
+    def _swiglu(self, scratch: MlpScratch, limit: float, batch: Batch | None) -> None:
+        rows, width = scratch.hidden.shape
+        threads = threads_for_row(padded(width), most=256)
+        arguments = (scratch.wide, float(limit), batch or (None, None, None), scratch.hidden, scratch.scales)
+        self._launch("experts", instance("swiglu", width, threads), (rows,), threads, *arguments)

@@ -1,0 +1,74 @@
+// The rows that latent attention caches. A block takes one row of the step, and a thread four channels.
+#include "norm.cuh"
+#include "rope.cuh"
+
+// In decode, the row goes straight into the window, over one that is out of sight by now.
+template <int WIDTH, int PAIRS, int ROUNDING, int WINDOW>
+__global__ void window_row(View<float> kv, View<float> weight, float epsilon, View<float> frequencies, View<half> fresh,
+                           View<half> window, Rows rows) {
+  HeldRow<WIDTH, WIDTH / 4> weights, held;
+  let_next_start();
+  weights.load(weight.data);
+  await_previous();
+  int row = blockIdx.x, position = rows.positions(row), slot = rows.slots(row), column = 4 * threadIdx.x;
+  held.load(kv[row]);
+  if (position < 0) return;
+  held.normalize(weights, epsilon);
+  uint2 result = as_cached<WIDTH, PAIRS, ROUNDING>(held.parts[0], column, position, frequencies.data);
+  *(uint2*)(fresh[row] + column) = result;
+  if (window) *(uint2*)(window[slot] + position % WINDOW * WIDTH + column) = result;
+}
+
+// With REMEMBER, which decode allows, the row also goes into the ring.
+template <int WIDTH, int PAIRS, int ROUNDING, int RATIO, bool OVERLAP, int PER_PAGE, bool REMEMBER>
+__global__ void compress(View<float> x, View<float> position_bias, View<float> weight, float epsilon,
+                         View<float> frequencies, View<float> carried, View<half> cache, Rows rows) {
+  constexpr int WIDE = OVERLAP ? 2 * WIDTH : WIDTH, LENGTH = OVERLAP ? 2 * RATIO : RATIO;
+  HeldRow<WIDTH, WIDTH / 4> weights, pooled;
+  let_next_start();
+  weights.load(weight.data);
+  await_previous();
+  int row = blockIdx.x, position = rows.positions(row), first = rows.firsts(row), slot = rows.slots(row);
+  int column = 4 * threadIdx.x;
+  if (position < 0) return;
+  if (REMEMBER) {
+    Four own[2 * WIDE / WIDTH];
+#pragma unroll
+    for (int i = 0; i < 2 * WIDE / WIDTH; i++) own[i] = four(x[row] + i * WIDTH + column);
+#pragma unroll
+    for (int i = 0; i < 2 * WIDE / WIDTH; i++) four(carried[slot] + position % LENGTH * 2 * WIDE + i * WIDTH + column) = own[i];
+  }
+  if ((position + 1) % RATIO) return;
+
+  Four largest = {-INFINITE, -INFINITE, -INFINITE, -INFINITE}, sums = {}, &totals = pooled.parts[0];
+  for (int base = 0; base < LENGTH; base += 8) {  // eight members' loads are in flight at once
+    Four values[8], gates[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      int age = LENGTH - 1 - base - i, member = position - age, at = column + (OVERLAP && age < RATIO ? WIDTH : 0);
+      values[i] = {}, gates[i] = {-INFINITE, -INFINITE, -INFINITE, -INFINITE};
+      if (age < 0 || member < 0) continue;
+      float* source = member >= first ? x[row - age] : carried[slot] + member % LENGTH * 2 * WIDE;
+      Four gate = four(source + WIDE + at), bias = four(position_bias[member % RATIO] + at);
+      values[i] = four(source + at), gates[i] = {gate[0] + bias[0], gate[1] + bias[1], gate[2] + bias[2], gate[3] + bias[3]};
+    }
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+      float old_largest = largest[j];
+#pragma unroll
+      for (int i = 0; i < 8; i++) largest[j] = fmaxf(largest[j], gates[i][j]);
+      float kept = expf(old_largest - largest[j]);
+      sums[j] *= kept, totals[j] *= kept;
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        float share = expf(gates[i][j] - largest[j]);
+        sums[j] += share, totals[j] = fmaf(share, values[i][j], totals[j]);
+      }
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < 4; j++) totals[j] /= sums[j];
+  pooled.normalize(weights, epsilon);
+  uint2 result = as_cached<WIDTH, PAIRS, ROUNDING>(totals, column, position + 1 - RATIO, frequencies.data);
+  *(uint2*)(cached<PER_PAGE, WIDTH>(cache, rows.page_table[slot], position / RATIO) + column) = result;
+}

@@ -1,0 +1,58 @@
+// Float32 products with few outputs: routers and mixers. A block of 8 warps takes a chunk of 512 inputs, of which a lane
+// holds four fours, and 8 rows at a time. A later kernel adds the chunks' sums in order.
+#pragma once
+#include "reduce.cuh"
+
+template <int PER_WARP>
+struct ChunkDots {
+  Four weights[PER_WARP][4];
+  int first, outputs;
+
+  // input(output, i) gives the lane's i-th four of that output's weights.
+  template <class Input>
+  DEVICE ChunkDots(int first_of_block, int outputs, Input input) : first(first_of_block + warp() * PER_WARP), outputs(outputs) {
+#pragma unroll
+    for (int o = 0; o < PER_WARP; o++)
+#pragma unroll
+      for (int i = 0; i < 4; i++) weights[o][i] = input(min(first + o, outputs - 1), i);
+  }
+
+  // load(row, x) gives the lane's fours of a row, and is called by one warp. sums(row) is where its sums go.
+  template <class Load, class Sums>
+  DEVICE void run(int rows, Load load, Sums sums) {
+    __shared__ Four inputs[8][4][32];
+    for (int first_row = 8 * blockIdx.y; first_row < rows; first_row += 8 * gridDim.y) {
+      if (first_row + warp() < rows) {
+        Four x[4];
+        load(first_row + warp(), x);
+#pragma unroll
+        for (int i = 0; i < 4; i++) inputs[warp()][i][lane()] = x[i];
+      }
+      __syncthreads();
+#pragma unroll 2
+      for (int r = 0; r < min(8, rows - first_row); r++) {
+        float dots[PER_WARP] = {};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          Four x = inputs[r][i][lane()];
+#pragma unroll
+          for (int k = 0; k < 4 * PER_WARP; k++) dots[k / 4] = fmaf(weights[k / 4][i][k % 4], x[k % 4], dots[k / 4]);
+        }
+#pragma unroll
+        for (int o = 0; o < PER_WARP; o++) {
+          float dot = across_lanes(dots[o], Sum{});
+          if (lane() == 0 && first + o < outputs) sums(first_row + r)[first + o] = dot;
+        }
+      }
+      __syncthreads();
+    }
+  }
+};
+
+template <int CHUNKS, int STRIDE>
+DEVICE float add_chunks(const float* sums) {
+  float total = 0;
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; chunk++) total += sums[chunk * STRIDE];
+  return total;
+}

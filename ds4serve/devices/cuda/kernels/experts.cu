@@ -1,0 +1,145 @@
+// The kernels around the experts' products: finding their slots, the activation, and the weighted sum.
+#include "jobs.cuh"
+#include "norm.cuh"
+
+// `Board` in `devices/experts.py`, which has the rule. Victims, cursor and filled are those of the layer's pool.
+struct Board {
+  View<float> scores;
+  View<int> victims, cursor, uses, counts, slot_of, filled;
+};
+
+// Returns the slot that a miss may keep, or -1. One thread calls it.
+template <int VICTIMS>
+DEVICE int admit(const Board& board, int number, int slots, int& filled, int& cursor, int& evictions) {
+  if (filled < slots) return filled++;
+  for (; cursor < VICTIMS; cursor++) {
+    int victim = board.victims.data[cursor];
+    if (victim < 0) break;
+    int slot = board.slot_of.data[victim];
+    bool keeps = board.scores.data[victim] >= board.scores.data[number] + 1;
+    if (slot < 0 || board.uses.data[victim] > 0) continue;
+    if (keeps) break;
+    board.slot_of.data[victim] = -1;
+    cursor++, evictions++;
+    return slot;
+  }
+  return -1;
+}
+
+// One block, with at least a thread for each expert. It groups the pairs by expert, in jobs of at most `job_size`.
+// Their order within a batch is left to chance, since no result depends on it.
+template <int EXPERTS, int USED, int VICTIMS>
+__global__ void __launch_bounds__(1024)
+    look_up(View<int> chosen, int rows, int layer, Board board, View<byte> pool, int slots, View<byte> staging,
+            int job_size, Batch hits, Batch misses, View<int> fetch_count, View<Fetch> fetches) {
+  __shared__ int uses[EXPERTS], sizes[2][2], hit_count;
+  __shared__ int* places[EXPERTS];
+  __shared__ byte* addresses[EXPERTS];
+  __shared__ unsigned missed[32];
+  int expert = threadIdx.x, number = layer * EXPERTS + expert;
+  auto each_pair = [&](auto visit) {
+    for (int pair = threadIdx.x; pair < rows * USED; pair += blockDim.x)
+      if (int choice = chosen[pair / USED][pair % USED]; choice >= 0) visit(pair, choice);
+  };
+  if (expert < EXPERTS) uses[expert] = 0;
+  if (expert < 4) sizes[expert / 2][expert % 2] = 0;
+  if (expert == 0) hit_count = 0;
+  begin();
+  int slot = expert < EXPERTS ? board.slot_of.data[number] : 0;
+  __syncthreads();
+  each_pair([&](int, int choice) { atomicAdd(&uses[choice], 1); });
+  __syncthreads();
+
+  int count = expert < EXPERTS ? uses[expert] : 0;
+  bool miss = count > 0 && slot < 0;
+  unsigned missed_in_warp = __ballot_sync(ALL_LANES, miss);
+  if (lane() == 0) missed[warp()] = missed_in_warp;
+  if (count > 0) atomicAdd(&board.uses.data[number], count);
+  if (count > 0 && !miss) addresses[expert] = pool[slot], atomicAdd(&hit_count, 1);
+  if (__syncthreads_or(miss)) {
+    if (threadIdx.x == 0) {
+      int filled = board.filled(0), cursor = board.cursor(0), fetched = 0, staged = 0, evictions = 0;
+      for (int word = 0; word < divide_up(EXPERTS, 32); word++)
+        for (unsigned bits = missed[word]; bits; bits &= bits - 1) {
+          int newcomer = 32 * word + __ffs(bits) - 1;
+          int kept = admit<VICTIMS>(board, layer * EXPERTS + newcomer, slots, filled, cursor, evictions);
+          if (kept >= 0) board.slot_of.data[layer * EXPERTS + newcomer] = kept;
+          addresses[newcomer] = kept >= 0 ? pool[kept] : staging[staged++];
+          fetches(fetched++) = {addresses[newcomer], newcomer};
+        }
+      board.filled(0) = filled, board.cursor(0) = cursor, fetch_count(0) = fetched;
+      atomicAdd(&board.counts.data[1], fetched), atomicAdd(&board.counts.data[2], evictions);
+    }
+    __syncthreads();
+  } else if (threadIdx.x == 0) {
+    fetch_count(0) = 0;
+  }
+
+  if (count > 0) {
+    int jobs = divide_up(count, job_size);
+    int first_job = atomicAdd(&sizes[miss][0], jobs), first = atomicAdd(&sizes[miss][1], count);
+    Job* list = miss ? misses.jobs.data : hits.jobs.data;
+    for (int j = 0; j < jobs; j++)
+      list[first_job + j] = {addresses[expert], first + j * job_size, min(job_size, count - j * job_size)};
+    places[expert] = (miss ? misses.pairs.data : hits.pairs.data) + first;
+  }
+  __syncthreads();
+  each_pair([&](int pair, int choice) { places[choice][atomicAdd(&uses[choice], -1) - 1] = pair; });
+  if (threadIdx.x < 2) hits.sizes(threadIdx.x) = sizes[0][threadIdx.x], misses.sizes(threadIdx.x) = sizes[1][threadIdx.x];
+  if (threadIdx.x == 0) atomicAdd(&board.counts.data[0], hit_count);
+}
+
+// A block for each pair of the batch or, without one, each row. Real activations outgrow halves, so a row is divided
+// by the power of two that brings its largest number to about 1,000, and `combine` multiplies that back.
+template <int WIDTH, int THREADS>
+__global__ void __launch_bounds__(THREADS)
+    swiglu(View<float> gate_up, float limit, Batch batch, View<half> out, View<float> scales) {
+  begin();
+  if (batch.sizes && blockIdx.x >= batch.sizes(1)) return;
+  int row = batch.sizes ? batch.pairs(blockIdx.x) : blockIdx.x;
+  HeldRow<divide_up(WIDTH, STEP) * STEP, THREADS> hidden;
+  float largest = 0;
+  hidden.each([&](Four& v, int column, int) {
+    if (column >= WIDTH) return;
+    Four gates = four(gate_up[row] + column), ups = four(gate_up[row] + WIDTH + column);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      float gate = gates[i] > limit ? limit : gates[i];  // unlike fminf, this keeps a NaN
+      float up = fabsf(ups[i]) > limit ? copysignf(limit, ups[i]) : ups[i];
+      v[i] = gate / (1 + expf(-gate)) * up;
+      largest = fmaxf(largest, fabsf(v[i]));
+    }
+  });
+  int exponent = max(int(__float_as_uint(across_block<THREADS>(largest, Max{})) >> 23) - 10, 1);
+  float factor = __uint_as_float(254 - exponent << 23);
+  hidden.each([&](Four& v, int column, int) {
+    store_operand(out[row], column, {v[0] * factor, v[1] * factor, v[2] * factor, v[3] * factor});
+  });
+  if (threadIdx.x == 0) scales(row) = __uint_as_float(exponent << 23);
+}
+
+// Block (row, 512 columns).
+template <int WIDTH, int USED, bool ADD>
+__global__ void __launch_bounds__(128)
+    combine(View<int> chosen, View<float> weights, View<float> outputs, View<float> scales, View<float> shared,
+            View<float> shared_scales, float scale, View<float> out) {
+  begin();
+  int row = blockIdx.x, column = 512 * blockIdx.y + 4 * threadIdx.x;
+  if (column >= WIDTH) return;
+  Four sum = {};
+  auto add = [&](float weight, Four y) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) sum[i] = fmaf(weight, y[i], sum[i]);
+  };
+#pragma unroll
+  for (int rank = 0; rank < USED; rank++) {
+    float weight = weights[row][rank] * scales(row * USED + rank);
+    Four y = four(outputs[row * USED + rank] + column);
+    if (chosen[row][rank] >= 0) add(weight, y);
+  }
+  if (shared) add(shared_scales(row), four(shared[row] + column));
+  Four result = ADD ? four(out[row] + column) : Four{};
+#pragma unroll
+  for (int i = 0; i < 4; i++) result[i] += scale * sum[i];
+  four(out[row] + column) = result;
+}

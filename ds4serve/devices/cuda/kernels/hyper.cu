@@ -1,0 +1,92 @@
+// Hyper-connections. A chunk is 128 columns of all four streams; its 32 sums are the mixer's, and the squares last.
+#include "dots.cuh"
+#include "norm.cuh"
+
+constexpr int SQUARES = 31;
+
+// Writes the last block's output back into the streams, and starts the mixer's products.
+template <int WIDTH, int OUTPUTS>
+__global__ void __launch_bounds__(256, 2)
+    hyper_write(View<float> streams, View<float> block, View<float> mix, View<float> weights, View<float> sums, int rows) {
+  int column = 128 * blockIdx.x + 4 * lane();
+  bool inside = column < WIDTH;
+  let_next_start();
+  ChunkDots<divide_up(OUTPUTS, 8)> dots(0, OUTPUTS, [&](int output, int stream) {
+    return inside ? four(weights[output] + stream * WIDTH + column) : Four{};
+  });
+  await_previous();
+  auto sums_of = [&](int row) { return sums[row] + 32 * blockIdx.x; };
+  auto load = [&](int row, Four(&x)[4]) {
+    Four old[4];
+#pragma unroll
+    for (int j = 0; j < 4; j++) x[j] = old[j] = inside ? four(streams[row] + j * WIDTH + column) : Four{};
+    if (block && inside) {
+      Four y = four(block[row] + column), post = four(mix[row]), c[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) c[i] = four(mix[row] + 4 + 4 * i);
+#pragma unroll
+      for (int j = 0; j < 4; j++) {
+#pragma unroll
+        for (int k = 0; k < 4; k++) {
+          x[j][k] = post[j] * y[k];
+#pragma unroll
+          for (int i = 0; i < 4; i++) x[j][k] = fmaf(c[i][j], old[i][k], x[j][k]);
+        }
+        four(streams[row] + j * WIDTH + column) = x[j];
+      }
+    }
+    float squares = across_lanes(x[0].squares() + x[1].squares() + x[2].squares() + x[3].squares(), Sum{});
+    if (lane() == 0) sums_of(row)[SQUARES] = squares;
+  };
+  dots.run(rows, load, sums_of);
+}
+
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// Lane 4i + j of each 16 holds C_ij.
+DEVICE float sinkhorn(float c, int rounds, float epsilon) {
+  c = expf(c - across_lanes<4>(c, Max{}));
+  c = c / across_lanes<4>(c, Sum{}) + epsilon;
+  for (int round = 0; round < rounds; round++) {
+    if (round) c = __fdividef(c, across_lanes<4>(c, Sum{}) + epsilon);
+    c = __fdividef(c, across_lanes<16, 4>(c, Sum{}) + epsilon);
+  }
+  return c;
+}
+
+// Block (row, 0) makes the next block's input. Block (row, 1) runs Sinkhorn's long chain beside it, in one warp.
+template <int WIDTH, int OUTPUTS, int THREADS>
+__global__ void __launch_bounds__(THREADS)
+    hyper_read(View<float> streams, View<float> sums, View<float> base, View<float> scale, int rounds, float mixer_epsilon,
+               View<float> weight, float epsilon, View<float> mix, View<half> out, View<float> exact) {
+  int row = blockIdx.x, output = lane() < OUTPUTS ? lane() : 0;
+  HeldRow<WIDTH, THREADS> weights, x[4], mixed;
+  let_next_start();
+  if (blockIdx.y == 0) weights.load(weight.data);
+  float own_base = base.data[output], own_scale = scale.data[min(output / 4, 2)];
+  await_previous();
+  if (blockIdx.y == 1 && warp() > 0) return;
+  if (blockIdx.y == 0)
+#pragma unroll
+    for (int i = 0; i < 4; i++) x[i].load(streams[row] + i * WIDTH);
+
+  __shared__ Four pre;
+  if (warp() == 0) {
+    float sum = add_chunks<divide_up(WIDTH, 128), 32>(sums[row] + (lane() == SQUARES ? SQUARES : output));
+    float m = sum * inverse_rms(__shfl_sync(ALL_LANES, sum, SQUARES), 4 * WIDTH, epsilon) * own_scale + own_base;
+    if (blockIdx.y == 1) {
+      if (lane() / 4 == 1) mix[row][lane() - 4] = 2 * sigmoid(m);
+      float c = sinkhorn(__shfl_sync(ALL_LANES, m, 8 + lane() % 16), rounds, mixer_epsilon);
+      if (lane() < 16) mix[row][4 + lane()] = c;
+      return;
+    }
+    if (lane() < 4) pre[lane()] = sigmoid(m) + mixer_epsilon;
+  }
+  __syncthreads();
+  mixed.each([&](Four& v, int, int part) {
+#pragma unroll
+    for (int k = 0; k < 16; k++) v[k % 4] = fmaf(pre[k / 4], x[k / 4].parts[part][k % 4], v[k % 4]);
+  });
+  mixed.normalize(weights, epsilon);
+  mixed.store(out, exact, row);
+}

@@ -1,0 +1,202 @@
+// Latent attention. A block takes 16 * TILES heads of one row. Each warp owns 64 columns of the queries, the cached
+// rows and the result, so a cached row is read once, into registers, and serves as both key and value.
+#include "rope.cuh"
+#include "span.cuh"
+
+// RATIO is 0 without compressed rows, and TOP_K is 0 if all of them are seen.
+template <int WIDTH, int HEADS, int PAIRS, int WINDOW, int RATIO, int PER_PAGE, int TOP_K>
+struct Latent {
+  static constexpr int width = WIDTH, heads = HEADS, pairs = PAIRS;
+
+  View<float> queries, frequencies, sinks;
+  View<half> fresh, window, compressed;
+  View<int> chosen;
+  View<float> partials;  // [rows][spans, heads, WIDTH + 4]: a span's result, then its largest score and its sum
+  View<half> out;
+  Rows rows;
+  float epsilon;
+
+  DEVICE int compressed_rows(int position) const {
+    int all = RATIO ? (position + 1) / (RATIO ? RATIO : 1) : 0;
+    return TOP_K ? min(all, TOP_K) : all;
+  }
+
+  DEVICE int spans(int position) const { return WINDOW / SPAN + divide_up(compressed_rows(position), SPAN); }
+
+  // The i-th row that a token sees, or null.
+  DEVICE const half* seen(int row, int position, int first, int slot, int i) const {
+    if (i < WINDOW) {
+      int age = WINDOW - 1 - i, member = position - age;
+      return member < 0 ? nullptr : member >= first ? fresh[row - age] : window[slot] + member % WINDOW * WIDTH;
+    }
+    if ((i -= WINDOW) >= compressed_rows(position)) return nullptr;
+    int index = TOP_K ? chosen[row][i] : i;
+    return index < 0 ? nullptr : cached<PER_PAGE, WIDTH>(compressed, rows.page_table[slot], index);
+  }
+
+  DEVICE float* partial(int row, int span, int head) const { return partials[row] + (span * HEADS + head) * (WIDTH + 4); }
+
+  // Lets the sink in, turns eight columns back and stores them.
+  DEVICE void finish(int row, int position, int head, int column, Softmax softmax, float (&v)[8]) const {
+    softmax.merge(sinks.data[head], 1);
+    float factor = softmax.old_share / softmax.sum;
+#pragma unroll
+    for (int i = 0; i < 8; i++) v[i] *= factor;
+    rope<WIDTH, PAIRS>(v, column, -position, frequencies.data);
+    *(uint4*)operand_at(out[row], head * WIDTH + column) = halves(v);
+  }
+};
+
+// Block (heads, row, z) takes every gridDim.z-th span. With SPLIT it leaves each one's result for `merge_spans`.
+template <class L, int TILES, bool SPLIT>
+__global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
+  constexpr int WARPS = L::width / 64, THREADS = 32 * WARPS, STRIDE = SPAN + 8;  // the stride avoids bank conflicts
+  __shared__ __align__(16) float scores[WARPS][16][STRIDE];
+  __shared__ __align__(16) half shares[16][STRIDE];
+  __shared__ float2 softmaxes[16];
+  __shared__ float squares[TILES][16][WARPS];
+  __shared__ const half* addresses[2][SPAN];
+  int row = blockIdx.y, g = lane() / 4, t = lane() % 4, column = 64 * warp() + 8 * t;
+  auto head_of = [&](int tile, int q) { return (blockIdx.x * TILES + tile) * 16 + 8 * q + g; };
+  begin();
+  int position = p.rows.positions(row), first = p.rows.firsts(row), slot = p.rows.slots(row), spans = p.spans(position);
+  if (position < 0 || blockIdx.z >= spans) return;
+  auto locate = [&](int span, int turn) {
+    if (threadIdx.x < SPAN) addresses[turn][threadIdx.x] = p.seen(row, position, first, slot, span * SPAN + threadIdx.x);
+  };
+
+  uint4 queries[TILES][2][2];
+  {
+    Four raw[TILES][2][4];
+#pragma unroll
+    for (int i = 0; i < TILES * 8; i++) {
+      float* at = p.queries[row] + min(head_of(i / 8, i / 4 % 2), L::heads - 1) * L::width + column;
+      raw[i / 8][i / 4 % 2][i % 4] = four(at + i / 2 % 2 * 32 + i % 2 * 4);
+    }
+    locate(blockIdx.z, 0);
+#pragma unroll
+    for (int i = 0; i < TILES * 2; i++) {
+      const Four* v = raw[i / 2][i % 2];
+      float sum = across_lanes<4>(v[0].squares() + v[1].squares() + v[2].squares() + v[3].squares(), Sum{});
+      if (t == 0) squares[i / 2][i % 2 * 8 + g][warp()] = sum;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < TILES * 2; i++) {
+      float sum = 0;
+#pragma unroll
+      for (int w = 0; w < WARPS; w++) sum += squares[i / 2][i % 2 * 8 + g][w];
+      float factor = inverse_rms(sum, L::width, p.epsilon);
+#pragma unroll
+      for (int c = 0; c < 2; c++) {
+        float v[8];
+#pragma unroll
+        for (int j = 0; j < 8; j++) v[j] = raw[i / 2][i % 2][2 * c + j / 4][j % 4] * factor;
+        rope<L::width, L::pairs>(v, column + 32 * c, position, p.frequencies.data);
+        queries[i / 2][i % 2][c] = halves(v);
+      }
+    }
+  }
+
+  Softmax softmax[TILES][2];
+  float totals[TILES][2][2][8] = {};
+  for (int span = blockIdx.z, turn = 0; span < spans; span += gridDim.z, turn ^= 1) {
+    SpanRows<2> keys;
+    keys.load([&](int i) { return addresses[turn][i] ? addresses[turn][i] + 64 * warp() : nullptr; });
+    locate(span + gridDim.z, turn ^ 1);
+    unsigned weights[TILES][2][8];
+    float2 of_span[TILES][2];
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+#pragma unroll
+      for (int n = 0; n < 8; n++) {
+        float part[4] = {};
+        keys.score(queries[tile], n, part);
+        *(float2*)&scores[warp()][g][8 * n + 2 * t] = make_float2(part[0], part[1]);
+        *(float2*)&scores[warp()][g + 8][8 * n + 2 * t] = make_float2(part[2], part[3]);
+      }
+      __syncthreads();
+      for (int i = threadIdx.x; i < 256; i += THREADS) {  // 16 lanes take a head
+        int head = i / 16, at = i % 16 * 4;
+        Four v = {};
+#pragma unroll
+        for (int w = 0; w < WARPS; w++) {
+          Four part = four(&scores[w][head][at]);
+          v = {v[0] + part[0], v[1] + part[1], v[2] + part[2], v[3] + part[3]};
+        }
+#pragma unroll
+        for (int j = 0; j < 4; j++) v[j] = addresses[turn][at + j] ? v[j] * (1 / sqrtf(L::width)) : -INFINITE;
+        float largest = across_lanes<16>(fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3])), Max{});
+#pragma unroll
+        for (int j = 0; j < 4; j++) v[j] = weight_of(v[j], largest);
+        float sum = across_lanes<16>(v[0] + v[1] + v[2] + v[3], Sum{});
+        *(uint2*)&shares[head][at] = v.halves();
+        if (at == 0) softmaxes[head] = make_float2(largest, sum);
+      }
+      __syncthreads();
+#pragma unroll
+      for (int q = 0; q < 2; q++) {
+        of_span[tile][q] = softmaxes[g + 8 * q];
+#pragma unroll
+        for (int n = 0; n < 8; n++) weights[tile][q][n] = *(unsigned*)&shares[g + 8 * q][8 * n + 2 * t];
+      }
+    }
+
+    keys.make_values();
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+#pragma unroll
+      for (int q = 0; q < 2; q++) softmax[tile][q].merge(of_span[tile][q].x, of_span[tile][q].y);
+#pragma unroll
+      for (int c = 0; c < 2; c++) {
+        float sums[2][8];
+        keys.weigh(weights[tile], c, sums);
+#pragma unroll
+        for (int q = 0; q < 2; q++) {
+          const float* v = sums[q];
+          if constexpr (!SPLIT) {
+#pragma unroll
+            for (int j = 0; j < 8; j++) totals[tile][q][c][j] = softmax[tile][q].blend(totals[tile][q][c][j], v[j]);
+          } else if (head_of(tile, q) < L::heads) {
+            float* at = p.partial(row, span, head_of(tile, q));
+            four(at + column + 32 * c) = {v[0], v[1], v[2], v[3]}, four(at + column + 32 * c + 4) = {v[4], v[5], v[6], v[7]};
+            if (column + c == 0) *(float2*)(at + L::width) = of_span[tile][q];
+          }
+        }
+      }
+    }
+  }
+
+  if constexpr (!SPLIT)
+#pragma unroll
+    for (int i = 0; i < TILES * 4; i++)
+      if (int head = head_of(i / 4, i / 2 % 2); head < L::heads)
+        p.finish(row, position, head, column + i % 2 * 32, softmax[i / 4][i / 2 % 2], totals[i / 4][i / 2 % 2][i % 2]);
+}
+
+// Block (head, row), and a thread for eight columns.
+template <class L>
+__global__ void merge_spans(L p) {
+  begin();
+  int head = blockIdx.x, row = blockIdx.y, column = 8 * threadIdx.x, position = p.rows.positions(row);
+  if (position < 0) return;
+  Softmax softmax;
+  float totals[8] = {};
+  for (int base = 0, spans = p.spans(position); base < spans; base += 10) {  // ten spans' loads are in flight at once
+    Four parts[10][2];
+    float2 of_span[10];
+#pragma unroll
+    for (int i = 0; i < 10; i++) {
+      float* at = p.partial(row, min(base + i, spans - 1), head);
+      parts[i][0] = four(at + column), parts[i][1] = four(at + column + 4), of_span[i] = *(float2*)(at + L::width);
+    }
+#pragma unroll
+    for (int i = 0; i < 10; i++) {
+      if (base + i >= spans) break;
+      softmax.merge(of_span[i].x, of_span[i].y);
+#pragma unroll
+      for (int j = 0; j < 8; j++) totals[j] = softmax.blend(totals[j], parts[i][j / 4][j % 4]);
+    }
+  }
+  p.finish(row, position, head, column, softmax, totals);
+}

@@ -1,0 +1,219 @@
+// Matrix products on the tensor cores, with weights as the 16 rows of an mma and tokens as its 8 columns.
+//
+// Columns are cut into spans of whole steps. Each span is summed from zero, and the spans are added in order. So the
+// narrow kernel, which gives each span a warp, and the wide one, which walks through them, give the same bits.
+#include "formats.cuh"
+#include "jobs.cuh"
+
+enum Store { SET, ADD, OPERAND };
+
+template <int VALUE>
+struct Constant {
+  static constexpr int value = VALUE;
+};
+
+// GROUPS matrices of ROWS x COLUMNS, each with its own part of x. FAN is 0 for a dense matrix. For experts, a token is a
+// pair, and FAN consecutive pairs share a row of x.
+template <int TYPE, int ROWS, int COLUMNS, int GROUPS, int SPAN, int FAN, int STORE>
+struct Shape {
+  using S = Step<TYPE, COLUMNS>;
+  static constexpr int type = TYPE, groups = GROUPS, span = SPAN, spans = divide_up(S::count, SPAN);
+  static constexpr int tiles = divide_up(ROWS, 16);
+  static constexpr bool routed = FAN > 0;
+
+  View<byte> weights;  // of experts: the offset in a slot
+  View<uint4> codebook;
+  View<half> x;
+  View<byte> out;
+  Batch batch;
+  int tokens, first_column;
+  float scale;
+
+  template <int TOKENS>
+  DEVICE int job_count() const { return routed ? batch.sizes(0) : divide_up(tokens, TOKENS); }
+
+  template <int TOKENS>
+  DEVICE Job job(int i) const { return routed ? batch.jobs(i) : Job{nullptr, i * TOKENS, min(TOKENS, tokens - i * TOKENS)}; }
+
+  // A tile past the last is read as the last, and never stored.
+  DEVICE const byte* tile(const Job& job, int group, int index) const {
+    const byte* first = routed ? job.slot + (long long)weights.data : weights.data;
+    return first + (long long)(group * tiles + min(index, tiles - 1)) * S::tile_bytes;
+  }
+
+  DEVICE int token(const Job& job, int i) const { return routed ? batch.pairs.data[job.first + i] : job.first + i; }
+
+  // So is a token past the last.
+  DEVICE const half* input(const Job& job, int group, int i) const {
+    return x[token(job, min(i, job.count - 1)) / (routed ? FAN : 1)] + group * COLUMNS;
+  }
+
+  // One mma's results for tokens first to first + 7 of the job.
+  DEVICE void store(const Job& job, int group, int tile, int first, const float (&sums)[4]) const {
+    int row = 16 * tile + lane() / 4 * 2, column = first_column + group * ROWS + row;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      int index = first + lane() % 4 * 2 + i;
+      if (index >= job.count || row >= ROWS) continue;
+      byte* target = out[token(job, index)];
+      float even = scale * sums[i], odd = scale * sums[i + 2];
+      bool has_odd = ROWS % 2 == 0 || row + 1 < ROWS;
+      if constexpr (STORE == OPERAND) {
+        unsigned pair = make_pair(even, odd);
+        *operand_at((half*)target, column) = pair;
+        if (has_odd) *operand_at((half*)target, column + 1) = pair >> 16;
+      } else {
+        float* at = (float*)target + column;
+        if constexpr (STORE == ADD) even += at[0], odd += has_odd ? at[1] : 0;
+        if (has_odd && (unsigned long long)at % 8 == 0) *(float2*)at = make_float2(even, odd);
+        else if (at[0] = even; has_odd) at[1] = odd;
+      }
+    }
+  }
+};
+
+DEVICE void multiply(float (&sums)[4], const uint4& even_row, const uint4& odd_row, const uint4& x) {
+  mma(sums, even_row.x, odd_row.x, even_row.y, odd_row.y, x.x, x.y);
+  mma(sums, even_row.z, odd_row.z, even_row.w, odd_row.w, x.z, x.w);
+}
+
+// For few tokens, where memory is the limit. A block takes TILES tiles for 8 * OCTETS tokens, and a warp one span of
+// one tile. Dense weights are on their way before the previous kernel ends.
+template <class P, int OCTETS, int TILES>
+__global__ void __launch_bounds__(32 * P::spans * TILES, (OCTETS == 1 ? 32 : 16) / (P::spans * TILES)) narrow(P p) {
+  using S = typename P::S;
+  constexpr int TOKENS = 8 * OCTETS, BLOCKS = divide_up(P::tiles, TILES);
+  constexpr int MOST_AHEAD = S::F::vectors == 1 ? 4 : 8 / S::F::vectors / (S::F::vectors == 2 ? 2 : 1);
+  constexpr int AHEAD = P::span < MOST_AHEAD ? P::span : MOST_AHEAD;  // steps that registers hold
+  auto partials = (Four(*)[P::spans][OCTETS][32])(dynamic_shared() + CODEBOOK_BYTES<P::type>);
+  int span = warp() % P::spans, own_tile = warp() / P::spans;
+  int first_step = span * P::span, steps = S::count % P::span ? min(P::span, S::count - first_step) : P::span;
+
+  let_next_start();
+  load_codebook<P::type>(p.codebook);
+  if (P::routed) await_previous();
+  int jobs = p.template job_count<TOKENS>();
+  for (int item = blockIdx.x; item < jobs * BLOCKS * P::groups; item += gridDim.x) {
+    Job job = p.template job<TOKENS>(item % jobs);
+    int group = item / jobs / BLOCKS, tile = item / jobs % BLOCKS * TILES + own_tile;
+    const byte* weights = p.tile(job, group, tile);
+    S held[AHEAD];
+    auto load = [&](int from) {
+#pragma unroll
+      for (int s = 0; s < AHEAD; s++)
+        if (from + s < steps) held[s].load(weights, first_step + from + s);
+    };
+    load(0);
+    if (steps > AHEAD) prefetch(weights + (first_step + AHEAD) * S::bytes, (steps - AHEAD) * S::bytes);
+    if (!P::routed) await_previous();
+
+    const uint4* x[OCTETS];
+#pragma unroll
+    for (int o = 0; o < OCTETS; o++)
+      x[o] = (const uint4*)(p.input(job, group, 8 * o + lane() / 4) + first_step * STEP) + lane() % 4;
+    float sums[OCTETS][4] = {};
+#pragma unroll 1
+    for (int from = 0; from < steps; from += AHEAD) {
+      if (from) load(from);
+#pragma unroll
+      for (int s = 0; s < AHEAD; s++) {
+        if (from + s >= steps) break;
+#pragma unroll
+        for (int c = 0; c < 4; c++) {
+          uint4 even_row = held[s].chunk(0, c), odd_row = held[s].chunk(1, c);
+#pragma unroll
+          for (int o = 0; o < OCTETS; o++) multiply(sums[o], even_row, odd_row, x[o][16 * (from + s) + 4 * c]);
+        }
+      }
+    }
+
+    if (item != blockIdx.x) __syncthreads();
+#pragma unroll
+    for (int o = 0; o < OCTETS; o++) partials[own_tile][span][o][lane()] = {sums[o][0], sums[o][1], sums[o][2], sums[o][3]};
+    __syncthreads();
+    for (int o = span; o < OCTETS; o += P::spans) {
+      float total[4] = {};
+#pragma unroll
+      for (int s = 0; s < P::spans; s++) {
+        Four partial = partials[own_tile][s][o][lane()];
+#pragma unroll
+        for (int i = 0; i < 4; i++) total[i] += partial[i];
+      }
+      p.store(job, group, tile, 8 * o, total);
+    }
+  }
+}
+
+// For many tokens, where the tensor cores are the limit. Each of 8 warps takes TILES tiles for 64 tokens, so a weight
+// is unpacked once for 8 mmas. The tokens' steps pass through a ring in shared memory, with a stride that puts the two
+// tokens that are read together in different banks.
+template <class P, int TILES>
+__global__ void __launch_bounds__(256, 1) wide(P p) {
+  using S = typename P::S;
+  constexpr int TOKENS = 64, STAGES = 3, STRIDE = 20, BLOCKS = divide_up(P::tiles, 8 * TILES);
+  auto ring = (uint4(*)[TOKENS][STRIDE])(dynamic_shared() + CODEBOOK_BYTES<P::type>);
+
+  await_previous();
+  int jobs = p.template job_count<TOKENS>(), item = blockIdx.x;
+  if (item >= jobs * BLOCKS * P::groups) return;
+  Job job = p.template job<TOKENS>(item % jobs);
+  int group = item / jobs / BLOCKS, first_tile = (item / jobs % BLOCKS * 8 + warp()) * TILES;
+
+  const half* x[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) x[i] = p.input(job, group, 16 * i + threadIdx.x / 16) + threadIdx.x % 16 * 8;
+  auto copy_step = [&](int step) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (step < S::count && 16 * i < job.count)
+        copy_async(&ring[step % STAGES][16 * i + threadIdx.x / 16][threadIdx.x % 16], x[i] + step * STEP);
+    commit_copies();
+  };
+  for (int step = 0; step < STAGES - 1; step++) copy_step(step);
+  const byte* weights[TILES];
+  S next[TILES];
+#pragma unroll
+  for (int t = 0; t < TILES; t++) next[t].load(weights[t] = p.tile(job, group, first_tile + t), 0);
+  load_codebook<P::type>(p.codebook);
+
+  float totals[TILES][8][4] = {};
+  auto run = [&](auto octets) {
+    constexpr int OCTETS = decltype(octets)::value;
+    for (int first_step = 0; first_step < S::count; first_step += P::span) {
+      float sums[TILES][OCTETS][4] = {};
+#pragma unroll 1
+      for (int step = first_step; step < min(first_step + P::span, S::count); step++) {
+        S held[TILES];
+#pragma unroll
+        for (int t = 0; t < TILES; t++) held[t] = next[t], next[t].load(weights[t], min(step + 1, S::count - 1));
+        await_copies<STAGES - 2>();
+        __syncthreads();
+        copy_step(step + STAGES - 1);
+#pragma unroll
+        for (int c = 0; c < 4; c++) {
+          uint4 rows[TILES][2];
+#pragma unroll
+          for (int t = 0; t < TILES; t++) rows[t][0] = held[t].chunk(0, c), rows[t][1] = held[t].chunk(1, c);
+#pragma unroll
+          for (int o = 0; o < OCTETS; o++) {
+            uint4 tokens = ring[step % STAGES][8 * o + lane() / 4][4 * c + lane() % 4];
+#pragma unroll
+            for (int t = 0; t < TILES; t++) multiply(sums[t][o], rows[t][0], rows[t][1], tokens);
+          }
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < TILES * OCTETS * 4; i++)
+        totals[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+    }
+  };
+  // Many experts have few tokens, so their loops are compiled for fewer too.
+  if (P::routed && job.count <= 16) run(Constant<2>{});
+  else if (P::routed && job.count <= 32) run(Constant<4>{});
+  else run(Constant<8>{});
+
+#pragma unroll
+  for (int o = 0; o < 8; o++)
+#pragma unroll
+    for (int t = 0; t < TILES; t++) p.store(job, group, first_tile + t, 8 * o, totals[t][o]);
+}

@@ -1,0 +1,100 @@
+// All inline PTX. The tests' emulator replaces this one file, and runs the others unchanged on a CPU.
+#ifndef DS4SERVE_PTX
+#define DS4SERVE_PTX
+
+#define DEVICE __device__ __forceinline__
+
+// On sm_90 and later a kernel may start while those before it still run. Until it has called await_previous() it may
+// read only weights that never change, and may neither write to global memory nor return.
+DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE unsigned char* dynamic_shared() {
+  extern __shared__ __align__(128) unsigned char memory[];
+  return memory;
+}
+
+// A whole warp asks for the same range. Address and size are multiples of 16.
+DEVICE void prefetch(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#else
+  for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)address + at));
+#endif
+}
+
+// For data that is read once, and shouldn't push activations out of L1.
+DEVICE uint4 load_once(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+DEVICE void copy_async(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared(shared)), "l"(global)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// c[16][8] += a[16][16] b[16][8]. With g = lane / 4 and t = lane % 4, a lane holds
+// c: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1);
+// a: pairs at (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8);   b: pairs at (2t, g), (2t + 8, g).
+DEVICE void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Transposes 8 x 8 halves, of which a lane holds the pair at (g, 2t).
+DEVICE unsigned transpose(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// A pair is two halves in one register, the first in the low bits.
+DEVICE unsigned make_pair(float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+DEVICE unsigned pair_subtract(unsigned a, unsigned b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE unsigned pair_multiply(unsigned a, unsigned b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (a & mask) ^ b as one instruction, which the compiler doesn't find when two of them are constants.
+DEVICE unsigned mask_xor(unsigned a, unsigned mask, unsigned b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
+}
+
+#endif

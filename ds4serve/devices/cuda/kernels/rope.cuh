@@ -1,0 +1,73 @@
+// Rotary positions, and the rounding of cached rows.
+#pragma once
+#include "reduce.cuh"
+
+struct Turn {
+  float sine, cosine;
+
+  // Whole turns are dropped in double precision, so that an angle of a million radians loses nothing.
+  DEVICE Turn(int position, float frequency) {
+    double turns = (double)(position * frequency) * 0.15915494309189535;
+    sincospif(2 * (float)(turns - rint(turns)), &sine, &cosine);
+  }
+
+  DEVICE void apply(float& a, float& b) const {
+    float first = a * cosine - b * sine;
+    b = a * sine + b * cosine, a = first;
+  }
+};
+
+// Turns those of COUNT numbers from `column` on that are among the row's last 2 * PAIRS.
+template <int WIDTH, int PAIRS, int COUNT>
+DEVICE void rope(float (&v)[COUNT], int column, int position, const float* frequencies) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 2)
+    if (int pair = (column + i - WIDTH) / 2 + PAIRS; pair >= 0) Turn(position, frequencies[pair]).apply(v[i], v[i + 1]);
+}
+
+enum Rounding { EXACT, FP8, FP4 };
+
+// LANES adjacent lanes share a scale. The small float has FRACTION bits, and no exponent below LOWEST.
+template <int LANES, int FRACTION, int LOWEST>
+DEVICE Four round_block(Four v, float largest_value, float least_size) {
+  float size = across_lanes<LANES>(fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))), Max{});
+  float scale = __uint_as_float(__float_as_uint(fmaxf(size, least_size) / largest_value) + 0x7fffff & 0x7f800000);
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    float scaled = v[i] / scale;
+    int exponent = max(int(__float_as_uint(scaled) >> 23 & 255), 127 + LOWEST) - FRACTION;
+    v[i] = rintf(scaled * __uint_as_float(254 - exponent << 23)) * __uint_as_float(exponent << 23) * scale;
+  }
+  return v;
+}
+
+// Of the 128 numbers that a warp holds.
+DEVICE Four hadamard(Four v) {
+  v = {v[0] + v[1], v[0] - v[1], v[2] + v[3], v[2] - v[3]};
+  v = {v[0] + v[2], v[1] + v[3], v[0] - v[2], v[1] - v[3]};
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) {
+      float other = __shfl_xor_sync(ALL_LANES, v[i], bit);
+      v[i] = lane() & bit ? other - v[i] : v[i] + other;
+    }
+    v[i] *= 0.08838834764831845f;
+  }
+  return v;
+}
+
+// Turns and rounds a row, of which each thread of whole warps holds the four numbers at `column`.
+template <int WIDTH, int PAIRS, int ROUNDING>
+DEVICE uint2 as_cached(Four v, int column, int position, const float* frequencies) {
+  rope<WIDTH, PAIRS>(v.v, column, position, frequencies);
+  if constexpr (ROUNDING == FP8) {
+    Four rounded = round_block<16, 3, -6>(v, 448, 1e-4f);
+    if (column < WIDTH - 2 * PAIRS) v = rounded;
+  }
+  if constexpr (ROUNDING == FP4) {
+    static_assert(WIDTH == 128);
+    v = round_block<8, 1, 0>(hadamard(v), 6, 6 * 0x1p-126f);
+  }
+  return v.halves();
+}

@@ -1,0 +1,56 @@
+// The router.
+#include "dots.cuh"
+
+// Block (chunk, rows, 32 experts).
+template <int WIDTH, int EXPERTS>
+__global__ void __launch_bounds__(256, 2) route_dots(View<float> x, View<float> weights, View<float> sums, int rows) {
+  auto part = [](float* row, int i) {
+    int column = 512 * blockIdx.x + 128 * i + 4 * lane();
+    return column < WIDTH ? four(row + column) : Four{};
+  };
+  let_next_start();
+  ChunkDots<4> dots(32 * blockIdx.z, EXPERTS, [&](int expert, int i) { return part(weights[expert], i); });
+  await_previous();
+  auto load = [&](int row, Four(&held)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) held[i] = part(x[row], i);
+  };
+  dots.run(rows, load, [&](int row) { return sums[row] + EXPERTS * blockIdx.x; });
+}
+
+// A block for each row and a thread for each expert, which finds its rank by counting the better ones.
+template <int WIDTH, int EXPERTS, int USED, bool SOFTMAX>
+__global__ void route_choose(View<float> sums, View<float> bias, View<int> by_token, float scale, View<int> experts,
+                             View<float> weights, Rows rows) {
+  constexpr int THREADS = 32 * divide_up(EXPERTS, 32);
+  __shared__ float values[THREADS];
+  __shared__ __align__(16) unsigned keys[THREADS];
+  __shared__ int chosen[USED];
+  int row = blockIdx.x, expert = threadIdx.x;
+  let_next_start();
+  float own_bias = bias && expert < EXPERTS ? bias.data[expert] : 0;
+  await_previous();
+  bool padding = rows.positions(row) < 0;
+  if (by_token && expert < USED) chosen[expert] = by_token[rows.tokens(row)][expert];
+  float value = add_chunks<divide_up(WIDTH, 512), EXPERTS>(sums[row] + min(expert, EXPERTS - 1));
+  if (!SOFTMAX) value = sqrtf(fmaxf(value, 0) + log1pf(expf(-fabsf(value))));
+  values[expert] = value;
+  unsigned key = keys[expert] = expert < EXPERTS ? ordered(value + own_bias) : 0;
+  __syncthreads();
+  if (!by_token) {
+    int rank = 0;
+#pragma unroll 16
+    for (int other = 0; other < EXPERTS; other++) rank += (keys[other] > key) | (keys[other] == key & other < expert);
+    if (rank < USED) chosen[rank] = expert;
+    __syncthreads();
+  }
+  if (warp() > 0) return;
+  int own = chosen[min(lane(), USED - 1)];
+  float weight = values[own];
+  if (SOFTMAX) weight = expf(weight - across_lanes(weight, Max{}));
+  float total = across_lanes(lane() < USED ? weight : 0, Sum{});
+  if (lane() < USED) {
+    experts[row][lane()] = padding ? -1 : own;
+    weights[row][lane()] = SOFTMAX ? weight / total : scale * weight / fmaxf(total, 0x1p-14f);
+  }
+}

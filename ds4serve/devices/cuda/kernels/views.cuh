@@ -1,0 +1,66 @@
+// The arguments that `launcher.py` passes, and the layout of operands.
+#pragma once
+#include "ptx.cuh"
+
+using byte = unsigned char;
+using half = unsigned short;  // only its bits
+
+#define INFINITE __uint_as_float(0x7f800000)
+
+// A `Buffer`, or None.
+template <class T>
+struct View {
+  T* data;
+  long long stride;  // in bytes
+  DEVICE T* operator[](int row) const { return (T*)((byte*)data + row * stride); }
+  DEVICE T& operator()(int row) const { return *(*this)[row]; }
+  DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+struct Rows {
+  View<int> tokens, positions, slots, firsts, page_table;
+};
+
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int warp() { return threadIdx.x / 32; }
+constexpr __host__ __device__ int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+// How a kernel with no weights to load ahead begins.
+DEVICE void begin() {
+  let_next_start();
+  await_previous();
+}
+
+// Entry `index` of a sequence, in a cache of ENTRIES per page.
+template <int ENTRIES, int WIDTH>
+DEVICE half* cached(View<half> cache, const int* page_table, int index) {
+  return cache[page_table[index / ENTRIES]] + index % ENTRIES * WIDTH;
+}
+
+// Four consecutive floats at an aligned address.
+struct __align__(16) Four {
+  float v[4];
+  DEVICE float& operator[](int i) { return v[i]; }
+  DEVICE float operator[](int i) const { return v[i]; }
+  DEVICE float squares() const { return fmaf(v[3], v[3], fmaf(v[2], v[2], fmaf(v[1], v[1], v[0] * v[0]))); }
+  DEVICE uint2 halves() const { return make_uint2(make_pair(v[0], v[1]), make_pair(v[2], v[3])); }
+};
+
+DEVICE Four& four(float* at) { return *(Four*)at; }
+
+DEVICE uint4 halves(const float (&v)[8]) {
+  return make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]), make_pair(v[6], v[7]));
+}
+
+// An operand holds halves, padded with zeros to whole steps of 128 columns. In a product, lane t of four owns columns
+// 32t to 32t + 31 of a step, in four chunks of 8. So that the four lanes read adjacent bytes, chunk c of lane t is
+// stored at 4c + t.
+constexpr int STEP = 128;
+
+DEVICE half* operand_at(half* row, int column) {
+  return row + (column & ~0x78) + (column >> 2 & 0x18) + (column << 2 & 0x60);
+}
+
+DEVICE void store_operand(half* row, int column, const Four& values) {
+  *(uint2*)operand_at(row, column) = values.halves();
+}

@@ -1,0 +1,91 @@
+"""How operands and matrices lie in VRAM. `views.cuh` and `formats.cuh` say why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4serve.devices.buffers import Buffer
+from ds4serve.devices.cuda.launcher import divide_up
+from ds4serve.weights.tensor import QuantType, Tensor
+
+STEP = 128  # columns
+TILE = 16  # rows
+
+# The bytes of 256 packed numbers. Float types become halves.
+PACKED_BYTES = {
+    QuantType.F16: 512,
+    QuantType.Q8_0: 272,
+    QuantType.Q4_0: 144,
+    QuantType.Q4_K: 148,
+    QuantType.MXFP4: 136,
+    QuantType.Q2_K: 84,
+    QuantType.IQ2_XXS: 66,
+}
+
+
+def padded(columns: int) -> int:
+    return divide_up(columns, STEP) * STEP
+
+
+def operand_at(address: int, rows: int, columns: int) -> Buffer:
+    return Buffer(address, (rows, columns), np.dtype(np.float32), 2 * padded(columns), operand=True)
+
+
+def stored(buffer: Buffer) -> Buffer:
+    """An operand as the halves that it is; any other buffer unchanged."""
+    if not buffer.operand:
+        return buffer
+    return Buffer(buffer.address, (len(buffer), padded(buffer.shape[1])), np.dtype(np.float16), buffer.stride)
+
+
+def to_operand(values: NDArray[Any]) -> NDArray[np.float16]:
+    columns = values.shape[1]
+    return _swap_chunks(np.pad(values, ((0, 0), (0, padded(columns) - columns))).astype(np.float16))
+
+
+def from_operand(halves: NDArray[np.float16], columns: int) -> NDArray[np.float32]:
+    return _swap_chunks(halves)[:, :columns].astype(np.float32)
+
+
+def _swap_chunks(halves: NDArray[np.float16]) -> NDArray[np.float16]:
+    return halves.reshape(-1, 4, 4, 8).swapaxes(1, 2).reshape(halves.shape)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Rows of one packed type, which one launch multiplies."""
+
+    type: QuantType
+    rows: int
+    columns: int
+    first_row: int = 0
+    offset: int = 0  # bytes from the start of the matrix or slot
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Run":
+        """Of a matrix, or of one expert."""
+        return cls(tensor.type if tensor.type in PACKED_BYTES else QuantType.F16, *tensor.shape[-2:])
+
+    @property
+    def nbytes(self) -> int:
+        return divide_up(self.rows, TILE) * TILE * padded(self.columns) * PACKED_BYTES[self.type] // 256
+
+
+def packed_bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(Run.of(tensor).nbytes for tensor in tensors)
+
+
+def runs_of(tensors: Sequence[Tensor], offset: int = 0) -> tuple[Run, ...]:
+    """Tensors that are packed one after the other, joined where they can be."""
+    runs: list[Run] = []
+    first_row = 0
+    for run in map(Run.of, tensors):
+        if runs and runs[-1].type == run.type and runs[-1].rows % TILE == 0:
+            runs[-1] = replace(runs[-1], rows=runs[-1].rows + run.rows)
+        else:
+            runs.append(replace(run, first_row=first_row, offset=offset))
+        first_row, offset = first_row + run.rows, offset + run.nbytes
+    return tuple(runs)

@@ -1,0 +1,89 @@
+"""Choosing and launching the kernels of `products.cu`."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from ds4serve.devices.arguments import Matrix
+from ds4serve.devices.buffers import Buffer
+from ds4serve.devices.cuda.launcher import Launcher, divide_up, instance
+from ds4serve.devices.cuda.layouts import STEP, TILE, Run
+from ds4serve.devices.cuda.scratch import NARROW_JOB, Batch
+from ds4serve.weights.tensor import QuantType
+
+MOST_NARROW_ROWS = 192
+WIDE_JOB = 64
+WIDE_RING_BYTES = 3 * WIDE_JOB * 320
+CODEBOOK_BYTES = 256 * 8 * 16
+
+
+@dataclass(frozen=True, eq=False)
+class CudaMatrix(Matrix):
+    address: int
+    runs: tuple[Run, ...]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    kernel: str
+    blocks_per_job: int
+    threads: int
+    shared_bytes: int
+
+
+def span_of(rows: int, columns: int) -> int:
+    """The steps in a span. It depends on the matrix alone, since it fixes the order of the sums.
+
+    Short spans give a small matrix enough warps to keep memory busy; long ones save the wide kernel work.
+    """
+    steps = divide_up(columns, STEP)
+    return min(steps, max(4 if divide_up(rows, TILE) * steps >= 8192 else 2, divide_up(steps, 16)))
+
+
+@cache
+def tiling_of(run: Run, groups: int, fan: int, store: str, job_size: int) -> Tiling:
+    span, tiles = span_of(run.rows, run.columns), divide_up(run.rows // groups, TILE)
+    shape = instance("Shape", run.type, run.rows // groups, run.columns, groups, span, fan, store)
+    codebook_bytes = CODEBOOK_BYTES if run.type == QuantType.IQ2_XXS else 0
+    if job_size == WIDE_JOB:
+        per_warp = 1 if run.type == QuantType.F16 else 2  # halves take too many registers for two
+        blocks = groups * divide_up(tiles, 8 * per_warp)
+        return Tiling(instance("wide", shape, per_warp), blocks, 256, codebook_bytes + WIDE_RING_BYTES)
+    spans, octets = divide_up(run.columns, span * STEP), job_size // 8
+    per_block = max(8 // spans, 1)
+    warps, blocks = spans * per_block, groups * divide_up(tiles, per_block)
+    return Tiling(instance("narrow", shape, octets, per_block), blocks, 32 * warps, codebook_bytes + warps * octets * 512)
+
+
+class Products:
+    def __init__(self, launch: Launcher, codebook: Buffer) -> None:
+        self._launch = launch
+        self._codebook = codebook  # [256, 8] halves
+
+    def dense(self, matrix: Matrix, x: Buffer, out: Buffer, scale: float = 1.0, add: bool = False) -> None:
+        assert isinstance(matrix, CudaMatrix)
+        tokens, groups = len(x), x.shape[1] // matrix.columns
+        if groups > 1 and (len(matrix.runs) > 1 or matrix.columns % STEP or matrix.rows % (groups * TILE)):
+            raise ValueError(f"on CUDA, a matrix's groups must be of one type, and multiples of {TILE} x {STEP}")
+        store = "OPERAND" if out.operand else "ADD" if add else "SET"
+        job_size = 8 if tokens <= 8 else 16 if tokens <= 16 else 32 if tokens <= MOST_NARROW_ROWS else WIDE_JOB
+        for run in matrix.runs:
+            tiling = tiling_of(run, groups, 0, store, job_size)
+            blocks = divide_up(tokens, job_size) * tiling.blocks_per_job
+            self._run(tiling, blocks, matrix.address, run, x, out, None, scale)
+
+    def routed(self, run: Run, batch: Batch, most_jobs: int, job_size: int, fan: int, x: Buffer, out: Buffer) -> None:
+        """out[pair] = the pair's expert times x[pair // fan], for the batch's pairs."""
+        tiling = tiling_of(run, 1, fan, "SET", job_size)
+        blocks = most_jobs * tiling.blocks_per_job
+        if job_size == NARROW_JOB:  # its blocks loop over the jobs, so no more are needed than run at once
+            blocks = min(blocks, self._launch.driver.processors * (1024 // tiling.threads))
+        self._run(tiling, blocks, 0, run, x, out, batch, 1.0)
+
+    def _run(
+        self, tiling: Tiling, blocks: int, base: int, run: Run, x: Buffer, out: Buffer, batch: Batch | None, scale: float
+    ) -> None:
+        weights = Buffer(base + run.offset, (1,), np.dtype(np.uint8), 1)
+        shape = (weights, self._codebook, x, out, batch or (None, None, None), len(x), run.first_row, float(scale))
+        self._launch("products", tiling.kernel, (blocks,), tiling.threads, shape, shared_bytes=tiling.shared_bytes)

@@ -1,0 +1,223 @@
+// Runs CUDA kernels on a CPU, to find their mistakes without a GPU. It stands in for ptx.cuh and CUDA's built-ins.
+// Blocks run one after the other. Each thread is a fiber, which runs until it must wait for its warp or block.
+#define DS4SERVE_PTX
+#define DEVICE inline
+#define __global__
+#define __device__
+#define __host__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+
+struct __align__(16) uint4 { unsigned x, y, z, w; };
+struct __align__(8) uint2 { unsigned x, y; };
+struct __align__(8) float2 { float x, y; };
+struct dim3 { unsigned x, y, z; };
+static dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+extern "C" {
+float expf(float), logf(float), log1pf(float), sqrtf(float), rintf(float), fabsf(float), fmaxf(float, float);
+float fmaf(float, float, float), copysignf(float, float);
+double rint(double), ceil(double), sin(double), cos(double);
+void emulator_switch(void** from, void* to);
+}
+
+asm(R"(.text
+.hidden emulator_switch
+emulator_switch:
+  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi); mov %rsi, %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+  ret)");
+
+namespace emulator {
+
+struct Barrier {
+  int arrived, members, round;
+  void open_if_full() {
+    if (arrived == members) arrived = 0, round++;
+  }
+};
+
+struct Fiber {
+  void* stack;
+  const Barrier* barrier;
+  int round, exchanges;
+  bool done;
+};
+
+static __align__(128) unsigned char shared[100 << 10];
+static __align__(16) char stacks[1024][16 << 10];
+static Fiber fibers[1024];
+static Barrier block, warps[32];
+static void *scheduler, (*body)();
+
+static void wait(Barrier& barrier) {
+  Fiber& self = fibers[threadIdx.x];
+  self.barrier = &barrier, self.round = barrier.round;
+  barrier.arrived++, barrier.open_if_full();
+  if (barrier.round == self.round) emulator_switch(&self.stack, scheduler);
+}
+
+// Every lane's value. Two buffers take turns, so one barrier is enough.
+template <class T>
+const T* exchange(const T& value) {
+  static T values[32][2][32];
+  T* of_warp = values[threadIdx.x / 32][fibers[threadIdx.x].exchanges++ % 2];
+  of_warp[threadIdx.x % 32] = value;
+  wait(warps[threadIdx.x / 32]);
+  return of_warp;
+}
+
+static void run_thread() {
+  body();
+  fibers[threadIdx.x].done = true;
+  block.members--, block.open_if_full();
+  warps[threadIdx.x / 32].members--, warps[threadIdx.x / 32].open_if_full();
+  emulator_switch(&fibers[threadIdx.x].stack, scheduler);
+}
+
+// False if the threads wait for each other forever.
+static bool run_block() {
+  block = {0, (int)blockDim.x, 0};
+  for (unsigned i = 0; i < blockDim.x; i++) {
+    warps[i / 32] = {0, int(i % 32 + 1), 0};
+    void** top = (void**)(stacks[i] + sizeof stacks[i] - i % 32 * 64);
+    top[-2] = (void*)run_thread;
+    fibers[i] = {top - 8, nullptr, 0, 0, false};
+  }
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (unsigned i = 0; i < blockDim.x; i++) {
+      Fiber& fiber = fibers[threadIdx.x = i];
+      if (fiber.done || (fiber.barrier && fiber.barrier->round == fiber.round)) continue;
+      moved = true, emulator_switch(&scheduler, fiber.stack);
+    }
+  }
+  return block.members == 0;
+}
+
+template <class T>
+T read(const char* at) {
+  T value;
+  __builtin_memcpy(&value, at, sizeof value);
+  return value;
+}
+
+// launch is the grid, the threads, the shared bytes, the number of parameters and their sizes.
+// Returns 1 if the parameters don't fit the kernel, 2 on a deadlock, and 3 if shared memory was overrun.
+template <class... Parameters>
+int run(void (*kernel)(Parameters...), const unsigned* launch, const char* parameters) {
+  const unsigned* size = launch + 6;
+  if (launch[5] != sizeof...(Parameters) || !((*size++ == sizeof(Parameters)) && ...)) return 1;
+  static const char* first;
+  static void (*function)(Parameters...);
+  first = parameters, function = kernel;
+  body = [] {
+    struct Call { Call(Parameters... values) { function(values...); } };  // braces read the values in order
+    const char* at = first;
+    Call{read<Parameters>((at += sizeof(Parameters)) - sizeof(Parameters))...};
+  };
+  gridDim = {launch[0], launch[1], launch[2]}, blockDim = {launch[3], 1, 1};
+  __builtin_memset(shared, 0xff, sizeof shared);
+  for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
+        if (!run_block()) return 2;
+  for (unsigned i = launch[4]; i < sizeof shared; i++)
+    if (shared[i] != 0xff) return 3;
+  return 0;
+}
+
+inline float half_of(unsigned pair, int i) { return __builtin_bit_cast(_Float16, (unsigned short)(pair >> 16 * i)); }
+
+}  // namespace emulator
+
+template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
+template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __expf(float x) { return expf(x); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline void sincospif(float x, float* s, float* c) { *s = sin(x * 3.141592653589793), *c = cos(x * 3.141592653589793); }
+template <class T> T atomicAdd(T* at, T value) { return (*at += value) - value; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+
+inline void __syncthreads() { emulator::wait(emulator::block); }
+
+inline int __syncthreads_or(int own) {
+  static int any;
+  any |= own != 0, __syncthreads();
+  int result = any;
+  __syncthreads(), any = 0, __syncthreads();
+  return result;
+}
+
+template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane % 32]; }
+template <class T> T __shfl_xor_sync(unsigned, T value, int bits) { return __shfl_sync(0, value, threadIdx.x ^ bits); }
+template <class T> T __shfl_up_sync(unsigned, T value, int distance) {
+  return __shfl_sync(0, value, threadIdx.x % 32 < distance ? threadIdx.x : threadIdx.x - distance);
+}
+
+inline unsigned __ballot_sync(unsigned, bool own) {
+  const bool* all = emulator::exchange(own);
+  unsigned bits = 0;
+  for (int i = 0; i < 32; i++) bits |= unsigned(all[i]) << i;
+  return bits;
+}
+
+inline void let_next_start() {}
+inline void await_previous() {}
+inline unsigned char* dynamic_shared() { return emulator::shared; }
+inline void prefetch(const void*, int) {}
+inline uint4 load_once(const void* address) { return *(const uint4*)address; }
+inline void copy_async(void* shared, const void* global) { *(uint4*)shared = *(const uint4*)global; }
+inline void commit_copies() {}
+template <int PENDING> void await_copies() {}
+inline unsigned mask_xor(unsigned a, unsigned mask, unsigned b) { return (a & mask) ^ b; }
+inline unsigned make_pair(float first, float second) {
+  return __builtin_bit_cast(unsigned short, (_Float16)first) | __builtin_bit_cast(unsigned short, (_Float16)second) << 16;
+}
+
+inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
+  using emulator::half_of;
+  return make_pair(fmaf(half_of(a, 0), half_of(b, 0), half_of(c, 0)), fmaf(half_of(a, 1), half_of(b, 1), half_of(c, 1)));
+}
+
+inline unsigned pair_multiply(unsigned a, unsigned b) { return pair_fma(a, b, 0x80008000); }
+inline unsigned pair_subtract(unsigned a, unsigned b) { return pair_fma(b, 0xbc00bc00, a); }
+
+inline unsigned transpose(unsigned pair) {
+  const unsigned* all = emulator::exchange(pair);
+  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto at = [&](int row) { return all[4 * row + g / 2] >> g % 2 * 16 & 0xffff; };
+  return at(2 * t) | at(2 * t + 1) << 16;
+}
+
+__attribute__((noinline)) inline void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                                          unsigned b1) {
+  using emulator::half_of;
+  struct Fragments { float a[2][4], b[4]; } own;
+  for (int k = 0; k < 4; k++) {
+    own.a[0][k] = half_of(k < 2 ? a0 : a2, k % 2), own.a[1][k] = half_of(k < 2 ? a1 : a3, k % 2);
+    own.b[k] = half_of(k < 2 ? b0 : b1, k % 2);
+  }
+  const Fragments* all = emulator::exchange(own);
+  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) {
+    float sums[4] = {};
+    for (int part = 0; part < 4; part++)
+      for (int k = 0; k < 4; k++) sums[k] += all[4 * g + part].a[i / 2][k] * all[4 * (2 * t + i % 2) + part].b[k];
+    c[i] += sums[0] + sums[1] + sums[2] + sums[3];
+  }
+}
