@@ -14,7 +14,7 @@ from ds4serve.weights.tensor import Tensor
 LINE_BYTES = 64
 GROUP, GROUP_BYTES = 32, 80  # native/operand.h
 PANEL, STRIP = 16, 64  # native/panels.h
-SPAN, TILE_ROWS = 64, 32  # native/span.h and native/attention.cpp
+SPAN, TILE_ROWS = 64, 24  # native/span.h and native/attention.cpp
 BOOKKEEPING_BYTES = 1 << 20  # lists of tasks and jobs, and padding
 
 
@@ -45,7 +45,7 @@ def thread_scratch_bytes(workload: Workload) -> int:
     """What the hungriest task takes."""
     size = workload.model
     missed = 4 * STRIP * max(size.width, size.expert_width)  # strips of gate and up, as read and as panels
-    attention = size.head_dim * (2 * SPAN + size.heads * (3 if size.window else TILE_ROWS + 1))
+    attention = size.head_dim * SPAN + size.heads * (1 if size.window else TILE_ROWS) * (2 * size.head_dim + SPAN)
     index = 2 * workload.context // size.index_ratio if size.index_ratio else 0
     return 4 * max(missed, attention, index, 3 * size.vocabulary) + BOOKKEEPING_BYTES // 4
 

@@ -70,11 +70,9 @@ def _load(instruction_set: str) -> ctypes.CDLL:
     except OSError as error:
         raise UserError(f"the CPU kernels can't be loaded ({error}); run `make build`, or reinstall ds4serve") from None
     pointer, integer, text = ctypes.c_void_p, ctypes.c_int64, ctypes.c_char_p
-    for function, result, arguments in (
-        (library.instruction_sets, text, []),
-        (library.open_machine, text, [integer, integer, integer, text, pointer]),
-        (library.run_step, text, [pointer, text, integer]),
-        (library.close_machine, None, [pointer]),
-    ):
-        function.restype, function.argtypes = result, arguments
+    library.instruction_sets.restype = library.open_machine.restype = library.run_step.restype = text
+    library.close_machine.restype = None
+    library.open_machine.argtypes = [integer, integer, integer, text, pointer]
+    library.run_step.argtypes = [pointer, text, integer]
+    library.close_machine.argtypes = [pointer]
     return library

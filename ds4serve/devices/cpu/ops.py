@@ -43,11 +43,9 @@ class CpuOps:
             self._issue("Quantize", out)
 
     def rope_store(self, qkv: Buffer, frequencies: Buffer, cache: KvCache, rows: Rows) -> None:
-        _require_whole_groups(cache.keys)
         self._issue("RopeStore", qkv, frequencies, encoding.kv_cache(cache), encoding.rows(rows))
 
     def attention(self, queries: Buffer, cache: KvCache, scale: float, out: Buffer, rows: Rows) -> None:
-        _require_whole_groups(cache.keys)
         self._issue("Attention", queries, encoding.kv_cache(cache), float(scale), out, encoding.rows(rows))
 
     def hyper_connect(
@@ -60,7 +58,6 @@ class CpuOps:
         out: Buffer,
         exact: Buffer | None = None,
     ) -> None:
-        _require_whole_groups(out)
         self._issue("HyperConnect", streams, block, mix, encoding.mixer(mixer), encoding.norm(norm), out, exact)
 
     def compress(self, compressor: Compressor, x: Buffer, rows: Rows) -> None:

@@ -116,8 +116,6 @@ class Loader:
         return encoding.fields(self._stored(tensor), address)
 
     def _stored(self, tensor: Tensor) -> bytes:
-        if tensor.shape[1] % GROUP:
-            raise ValueError(f"the rows of {tensor.name} must be a multiple of {GROUP} long")
         if tensor.path not in self._files:
             name = self._heap.constant(np.frombuffer(os.fsencode(tensor.path) + b"\0", np.uint8))
             try:

@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr Int TILE_ROWS = 32;  // of one sequence, which share each span that is loaded
+constexpr Int TILE_ROWS = 24;  // of one sequence, which share each span that is loaded
 
 // Where a head's key or value lies, for a position of a row's sequence.
 Half* locate(const KvCache& cache, const View& pages, const Rows& rows, Int row, Int head, Int position) {
@@ -16,14 +16,17 @@ Half* locate(const KvCache& cache, const View& pages, const Rows& rows, Int row,
   return pages.row<Half>(page) + (head * cache.page_tokens + position % cache.page_tokens) * cache.head_dim;
 }
 
-// The same for `count` positions.
-void locate(const KvCache& cache, const View& pages, const Rows& rows, Int row, Int head, Int start, Int count,
-            const Half** out) {
-  for (Int i = 0; i < count;) {
+// The same for the span from `start` on, of a sequence of that length.
+CachedRows locate_span(const KvCache& cache, const View& pages, const Rows& rows, Int row, Int head, Int start,
+                       Int length) {
+  CachedRows span;
+  span.count = std::clamp<Int>(length - start, 0, SPAN);
+  for (Int i = 0; i < span.count;) {
     const Half* at = locate(cache, pages, rows, row, head, start + i);
-    Int page_end = std::min(count, i + cache.page_tokens - (start + i) % cache.page_tokens);
-    for (; i < page_end; i++, at += cache.head_dim) out[i] = at;
+    Int page_end = std::min(span.count, i + cache.page_tokens - (start + i) % cache.page_tokens);
+    for (; i < page_end; i++, at += cache.head_dim) span.rows[i] = at;
   }
+  return span;
 }
 
 }  // namespace
@@ -58,26 +61,25 @@ void Attention::run(Machine& machine) const {
   Int width = cache.head_dim, columns = queries.columns / cache.heads, sharing = columns / width;
   machine.pool.for_each(cache.heads * tiles, [&](Int index, Scratch& scratch) {
     Int head = index / tiles, first = starts[index % tiles], end = starts[index % tiles + 1];
-    Span span(sharing, width, scratch);
-    Attended results[TILE_ROWS];
-    for (Int row = first; row < end; row++) results[row - first] = Attended(sharing, width, scratch);
+    Queries tile((end - first) * sharing, width, scratch);
+    for (Int row = first; row < end; row++) {
+      std::copy_n(queries.row(row) + head * columns, columns, tile[(row - first) * sharing]);
+    }
 
-    Int length = rows.position(end - 1) + 1;
+    Int length = rows.position(end - 1) + 1, *visible = scratch.take<Int>((end - first) * sharing);
+    auto span = [&](const View& pages, Int start) {
+      return locate_span(cache, pages, rows, first, head, start, length);
+    };
     for (Int start = 0; start < length; start += SPAN) {
-      Int count = std::min<Int>(SPAN, length - start);
-      const Half* cached[SPAN];
-      locate(cache, cache.keys, rows, first, head, start, count, cached);
-      span.load_keys(cached, count);
-      locate(cache, cache.values, rows, first, head, start, count, cached);
-      span.load_values(cached, count);
       for (Int row = first; row < end; row++) {
-        Int visible = std::min(count, rows.position(row) + 1 - start);
-        if (visible > 0) span.attend(queries.row(row) + head * columns, scale, visible, results[row - first]);
+        std::fill_n(visible + (row - first) * sharing, sharing,
+                    std::clamp<Int>(rows.position(row) + 1 - start, 0, SPAN));
       }
+      tile.attend(span(cache.keys, start), span(cache.values, start), span(cache.keys, start + SPAN), visible, scale);
     }
     for (Int row = first; row < end; row++) {
       OperandRow target(out, row, head * columns);
-      results[row - first].finish(target.floats);
+      for (Int i = 0; i < sharing; i++) tile.finish((row - first) * sharing + i, target.floats + i * width);
       target.quantize(columns);
     }
   });

@@ -139,9 +139,8 @@ void Experts::run(Machine& machine) const {
   for_each_strip(machine, jobs, count, GATE, [&](const Job& job, Int first, Scratch& scratch) {
     gate_and_up(job, first, x, machine.codebook, scratch);
   });
-  for_each_strip(machine, jobs, count, DOWN, [&](const Job& job, Int first, Scratch& scratch) {
-    down(job, first, machine.codebook, scratch);
-  });
+  for_each_strip(machine, jobs, count, DOWN,
+                 [&](const Job& job, Int first, Scratch& scratch) { down(job, first, machine.codebook, scratch); });
   machine.pool.for_each(x.rows, [&](Int row, Scratch& scratch) {
     float* sum = scratch.take<float>(out.columns);
     std::fill_n(sum, out.columns, 0);

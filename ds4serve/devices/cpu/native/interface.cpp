@@ -29,12 +29,12 @@ struct Kind {
   void (*run)(Machine&, const byte*);
 };
 
-#define KIND(Call) Kind{#Call, sizeof(Call), decode_and_run<Call>}
+#define KIND(Call) \
+  Kind { #Call, sizeof(Call), decode_and_run<Call> }
 constexpr Kind KINDS[] = {
     KIND(Matmul), KIND(Normalize), KIND(RopeStore), KIND(Attention),    KIND(Route),           KIND(Experts),
-    KIND(Embed),  KIND(Gather),  KIND(Sample),    KIND(HyperConnect), KIND(LatentAttention), KIND(Compress),
-    KIND(Index),  KIND(Quantize),  KIND(Load),      KIND(Scan),
-};
+    KIND(Embed),  KIND(Gather),    KIND(Sample),    KIND(HyperConnect), KIND(LatentAttention), KIND(Compress),
+    KIND(Index),  KIND(Quantize),  KIND(Load),      KIND(Scan)};
 
 const Kind& kind_of(const CallHeader& header) {
   for (const Kind& kind : KINDS) {

@@ -18,6 +18,15 @@ Half* compressed(const Compressor& compressor, const Rows& rows, Int row, Int in
   return compressor.cache.row<Half>(rows.page(row, index / per_page)) + index % per_page * compressor.width();
 }
 
+// The span from `start` on, of `length` rows that lie at locate(0), locate(1) and so on.
+template <class Locate>
+CachedRows span_of(Int start, Int length, Locate locate) {
+  CachedRows span;
+  span.count = std::min<Int>(SPAN, length - start);
+  for (Int i = 0; i < span.count; i++) span.rows[i] = locate(start + i);
+  return span;
+}
+
 // out = round(rope(norm(x), position))
 void cache_row(const float* x, const Norm& norm, const View& frequencies, Int position, Rounding rounding, Half* out,
                Scratch& scratch) {
@@ -91,23 +100,19 @@ void Index::run(Machine& machine) const {
       std::fill(out + count, out + chosen.columns, -1);
       return;
     }
-    float* turned = scratch.take<float>(heads * width);
-    std::copy_n(queries.row(row), heads * width, turned);
+    Queries turned(heads, width, scratch);
+    std::copy_n(queries.row(row), heads * width, turned[0]);
     Rotation rotation(keys.frequencies, rows.position(row), scratch);
     for (Int head = 0; head < heads; head++) {
-      rotation.turn(turned + head * width, width);
-      round_row(keys.rounding, turned + head * width, width, keys.frequencies.rows);
+      rotation.turn(turned[head], width);
+      round_row(keys.rounding, turned[head], width, keys.frequencies.rows);
     }
 
-    Span span(heads, width, scratch);
     float* scores = scratch.take<float>(count + LANES);
     for (Int start = 0; start < count; start += SPAN) {
-      Int size = std::min<Int>(SPAN, count - start);
-      const Half* cached[SPAN];
-      for (Int i = 0; i < size; i++) cached[i] = compressed(keys, rows, row, start + i);
-      span.load_keys(cached, size);
-      const float* products = span.scores(turned, heads, size);
-      for (Int i = 0; i < size; i += LANES) {
+      CachedRows span = span_of(start, count, [&](Int j) { return compressed(keys, rows, row, j); });
+      const float* products = turned.scores(span, {});
+      for (Int i = 0; i < span.count; i += LANES) {
         Floats sum = {};
         for (Int head = 0; head < heads; head++) {
           sum = multiply_add(splat(weights.row(row)[head]), larger(load(products + head * SPAN + i), Floats{}), sum);
@@ -134,23 +139,19 @@ void LatentAttention::run(Machine& machine) const {
     Int row = index / splits, first = index % splits * task_heads, count = std::min(task_heads, heads - first);
     Int position = rows.position(row);
     Rotation rotation(frequencies, position, scratch);
-    float* turned = scratch.take<float>(count * width);
+    Queries turned(count, width, scratch);
     for (Int head = 0; head < count; head++) {
       const float* query = queries.row(row) + (first + head) * width;
-      accumulate(query, width, inverse_rms(query, width, norm.epsilon), false, turned + head * width);
-      rotation.turn(turned + head * width, width);
+      accumulate(query, width, inverse_rms(query, width, norm.epsilon), false, turned[head]);
+      rotation.turn(turned[head], width);
     }
 
-    Span span(count, width, scratch);
-    Attended result(count, width, scratch);
-    auto attend = [&](Int length, auto cached_row) {
+    Int* visible = scratch.take<Int>(count);
+    auto attend = [&](Int length, auto locate) {
       for (Int start = 0; start < length; start += SPAN) {
-        Int size = std::min<Int>(SPAN, length - start);
-        const Half* cached[SPAN];
-        for (Int i = 0; i < size; i++) cached[i] = cached_row(start + i);
-        span.load_keys(cached, size);
-        span.load_values(cached, size);
-        span.attend(turned, 1 / std::sqrt(double(width)), size, result);
+        CachedRows span = span_of(start, length, locate);
+        std::fill_n(visible, count, span.count);
+        turned.attend(span, span, {}, visible, 1 / std::sqrt(double(width)));
       }
     };
     Int recent = std::min(ring.length(), position + 1);
@@ -164,9 +165,11 @@ void LatentAttention::run(Machine& machine) const {
     }
 
     OperandRow target(out, row, first * width);
-    for (Int head = 0; head < count; head++) result.add_sink(head, *sinks.row(first + head));
-    result.finish(target.floats);
-    for (Int head = 0; head < count; head++) rotation.turn(target.floats + head * width, width, -1);
+    for (Int head = 0; head < count; head++) {
+      turned.add_sink(head, *sinks.row(first + head));
+      turned.finish(head, target.floats + head * width);
+      rotation.turn(target.floats + head * width, width, -1);
+    }
     target.quantize(count * width);
   });
   ring.carry_on(machine);

@@ -10,20 +10,21 @@ namespace {
 // Up to a strip's rows of one tensor, which all take the same part of the input.
 struct Task {
   const Weights* weights;
-  Int first, end;  // in the tensor; `first` may lie inside a panel
+  Int first, end;  // in the tensor
   Int out_column, x_column;
 };
 
 }  // namespace
 
+// A wider x goes through runs of rows, which `CheckedOps` holds to whole panels.
 void Matmul::run(Machine& machine) const {
   Int columns = parts.row<Weights>(0)->stored.columns, runs = x.columns / columns, run_rows = rows / runs;
-  Task* tasks = machine.shared.take<Task>(rows / STRIP + 2 * (parts.rows + runs));
+  Task* tasks = machine.shared.take<Task>(rows / STRIP + parts.rows + runs);
   Int count = 0;
   for (Int part = 0, row = 0; part < parts.rows; part++) {
     const Weights* weights = parts.row<Weights>(part);
     for (Int first = 0, end; first < weights->stored.rows; row += end - first, first = end) {
-      end = std::min({first / PANEL * PANEL + STRIP, weights->stored.rows, first + run_rows - row % run_rows});
+      end = std::min({first + STRIP, weights->stored.rows, first + run_rows - row % run_rows});
       tasks[count++] = {weights, first, end, row, row / run_rows * columns};
     }
   }
@@ -32,14 +33,13 @@ void Matmul::run(Machine& machine) const {
   machine.pool.for_each(divide_up(x.rows, BATCH) * count, [&, factor = float(scale)](Int index, Scratch&) {
     const auto& [weights, first, end, out_column, x_column] = tasks[index % count];
     Int first_token = index / count * BATCH, tokens = std::min<Int>(BATCH, x.rows - first_token);
-    Int skipped = first % PANEL, start = first - skipped;
     OperandRow inputs[BATCH];
     for (Int t = 0; t < tokens; t++) inputs[t] = OperandRow(x, first_token + t, x_column);
     alignas(64) Products products;
-    Strip strip{weights->stored, weights->panels + start * weights->stored.row_bytes, end - start};
+    Strip strip{weights->stored, weights->panels + first * weights->stored.row_bytes, end - first};
     multiply(strip, inputs, tokens, machine.codebook, products);
     for (Int t = 0; t < tokens; t++) {
-      accumulate(products[t] + skipped, end - first, factor, add, out.row(first_token + t) + out_column);
+      accumulate(products[t], end - first, factor, add, out.row(first_token + t) + out_column);
     }
   });
 }

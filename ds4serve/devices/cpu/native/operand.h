@@ -6,7 +6,8 @@
 
 constexpr int GROUP = 32;
 
-// 16 bits cost AVX2 no more than 8, whose signed products it must first take apart, and they lose next to nothing.
+// 16-bit numbers lose next to nothing, and AVX2 multiplies them as fast as signed bytes, whose signs it must move
+// first.
 struct OperandGroup {
   int32_t pairs[GROUP / 2];
   float scale;

@@ -79,7 +79,9 @@ void read_panels(const Stored& stored, Int first, Int count, byte* panels, Scrat
   read_rows(stored, first, count, rows);
   std::memset(rows + count * row_bytes, 0, (padded - count) * row_bytes);
   with_type(stored.type, [&]<int TYPE>() {
-    for (Int row = 0; row < count; row += PANEL) pack<TYPE>(rows + row * row_bytes, row_bytes, panels + row * row_bytes);
+    for (Int row = 0; row < count; row += PANEL) {
+      pack<TYPE>(rows + row * row_bytes, row_bytes, panels + row * row_bytes);
+    }
   });
 }
 

@@ -1,8 +1,9 @@
 // How weights lie in memory, and how they get there from the file.
 //
-// A panel is 16 rows, interleaved so that a SIMD lane is a row: two bytes of each row, then the next two of each, and so
-// on (four for F32). A product then needs no sums across lanes, and adds up in the same order for any number of tokens.
-// A block of odd size has its first byte interleaved alone. Nothing is widened, so panels are as large as the file's rows.
+// A panel is 16 rows, interleaved so that a SIMD lane is a row: two bytes of each row, then the next two of each, and
+// so on (four for F32). A product then needs no sums across lanes, and adds up in the same order for any number of
+// tokens. A block of odd size has its first byte interleaved alone. Nothing is widened, so panels are as large as the
+// file's rows.
 #pragma once
 
 #include "arguments.h"

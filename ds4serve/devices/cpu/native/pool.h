@@ -24,9 +24,8 @@ class Pool {
   // Calls task(index, scratch) for each index below count, and throws what the first failed one threw.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
-    run(count, &task, [](const void* task, int64_t index, Scratch& scratch) {
-      (*static_cast<const Task*>(task))(index, scratch);
-    });
+    run(count, &task,
+        [](const void* task, int64_t index, Scratch& scratch) { (*static_cast<const Task*>(task))(index, scratch); });
   }
 
   // The other threads spin between ops, until this sends them to sleep.

@@ -25,7 +25,8 @@ struct Ring {
     for (Int save = 0; save < rows.saves.rows; save++) {
       Int row = rows.saves.row<int32_t>(save)[0], slot = rows.saves.row<int32_t>(save)[1];
       if (row < 0) continue;
-      for (Int position = std::max<Int>(0, rows.position(row) + 1 - length()); position <= rows.position(row); position++) {
+      Int end = rows.position(row) + 1;
+      for (Int position = std::max<Int>(0, end - length()); position < end; position++) {
         std::memmove(place(slot, position), at(row, position), fresh.columns * sizeof(T));
       }
     }

@@ -9,17 +9,14 @@ namespace {
 
 float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
 
-// The best first, and the lowest index among equals. NaN ranks last.
+// NaN ranks last.
 void choose(const float* affinities, const View& bias, Int experts, Int used, int32_t* out, Scratch& scratch) {
-  float* ranks = scratch.take<float>(experts);
-  int32_t* order = scratch.take<int32_t>(experts);
+  float* merits = scratch.take<float>(experts);
   for (Int e = 0; e < experts; e++) {
-    float rank = bias ? affinities[e] + *bias.row(e) : affinities[e];
-    ranks[e] = std::isnan(rank) ? -INFINITY : rank;
+    float merit = bias ? affinities[e] + *bias.row(e) : affinities[e];
+    merits[e] = std::isnan(merit) ? -INFINITY : merit;
   }
-  std::iota(order, order + experts, 0);
-  std::partial_sort_copy(order, order + experts, out, out + used,
-                         [&](int a, int b) { return ranks[a] > ranks[b] || (ranks[a] == ranks[b] && a < b); });
+  rank(merits, experts, used, out);
 }
 
 }  // namespace

@@ -3,10 +3,9 @@
 #include <bit>
 #include <cmath>
 #include <functional>
-#include <ranges>
 
 #include "calls.h"
-#include "simd.h"
+#include "vectors.h"
 
 namespace {
 
@@ -117,8 +116,7 @@ void report_logprobs(const float* logits, Int count, Int wanted, Drawn& drawn) {
   double normalizer = maximum + std::log(mass_of(logits, count, maximum));
   drawn.logprob = logits[drawn.token] - normalizer;
   wanted = std::min<Int>({wanted, count, TOP_LOGPROBS});
-  std::ranges::partial_sort_copy(std::views::iota(0, int(count)), std::views::counted(drawn.top_tokens, wanted),
-                                 [&](int a, int b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); });
+  rank(logits, count, wanted, drawn.top_tokens);
   for (Int i = 0; i < wanted; i++) drawn.top_logprobs[i] = logits[drawn.top_tokens[i]] - normalizer;
 }
 

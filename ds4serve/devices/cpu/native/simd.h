@@ -49,7 +49,7 @@ auto lane_max(Vector x) {
 // Adding this to a small float leaves its nearest integer in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// e^x to about 2 ulp. It is 0 below -80, which keeps slow subnormal numbers out of what follows, and stops rising at 88.
+// e^x. It is 0 below -80, which keeps slow subnormal numbers out of what follows, and it stops rising at 88.
 inline Floats exponential(Floats x) {
   constexpr float LOG2_E = 1.44269504f, LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
   Floats bounded = x > 88.0f ? splat(88.0f) : x;

@@ -7,6 +7,7 @@
 
 constexpr int LANES = 8;
 constexpr int TILE_TOKENS = 6;  // 12 sums, 2 of weights, a token and a product fill the 16 registers
+constexpr int TILE_UNROLLING = 16;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
@@ -29,10 +30,15 @@ inline Ints load_shorts(const void* at) { return Ints(_mm256_cvtepu16_epi32(load
 inline Ints load_signed_pairs(const void* at) { return Ints(_mm256_cvtepi8_epi16(load_16_bytes(at))); }
 inline Ints load_unsigned_pairs(const void* at) { return Ints(_mm256_cvtepu8_epi16(load_16_bytes(at))); }
 
+template <class Vector>
+Vector in_register(Vector x) {
+  asm("" : "+x"(x));
+  return x;
+}
+
+// Left to itself, the compiler regroups these additions and runs out of registers.
 inline Ints add_pair_products(Ints sum, Ints a, Ints b) {
-  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("" : "+x"(sum));  // or the compiler regroups the additions and runs out of registers
-  return sum;
+  return in_register(sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 
 inline void transpose(Floats (&square)[LANES]) {
@@ -53,7 +59,8 @@ inline void transpose(Floats (&square)[LANES]) {
   }
 }
 
-// Optional: replaces both 4-bit codes of each pair by their entries in a table.
+// Replaces both 4-bit codes of each pair by their entries in a table. An instruction set may lack this, and then
+// blocks.h unpacks the types that need it.
 #define SIMD_LOOK_UP
 inline Ints look_up(const int8_t (&table)[16], Ints codes) {
   __m256i entries = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(table)), __m256i(codes));

@@ -7,7 +7,8 @@
 #include <cstdint>
 
 constexpr int LANES = 4;
-constexpr int TILE_TOKENS = 2;  // how many tokens' sums fit in the registers
+constexpr int TILE_TOKENS = 2;     // how many tokens' sums fit in the registers
+constexpr int TILE_UNROLLING = 1;  // pairs per turn of a tile's inner loop; more only makes this build slow
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -37,6 +38,9 @@ Ints load_pairs(const void* at) {
 }
 inline Ints load_signed_pairs(const void* at) { return load_pairs<int8_t>(at); }
 inline Ints load_unsigned_pairs(const void* at) { return load_pairs<uint8_t>(at); }
+
+// A hint to hold x in a register, not to load it again for each use.
+inline Floats in_register(Floats x) { return x; }
 
 inline Ints add_pair_products(Ints sum, Ints a, Ints b) {
   return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);

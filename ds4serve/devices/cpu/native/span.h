@@ -8,37 +8,44 @@
 
 constexpr int SPAN = 64;
 
-// The running results of some query heads.
-struct Attended {
-  Int heads, width;
-  float *sums, *maxima, *masses;  // [heads, width], [heads], [heads]
-
-  Attended() = default;
-  Attended(Int heads, Int width, Scratch& scratch);
-
-  // Adds e^logit to a head's softmax sum, with no value.
-  void add_sink(Int head, float logit);
-  void finish(float* out) const;
+// Where up to a span's rows lie.
+struct CachedRows {
+  const Half* rows[SPAN];
+  Int count = 0;
 };
 
-// Cached rows, widened once for all the heads that read them.
-class Span {
+// Some queries, and their running results. Cached rows are widened once for all of them.
+class Queries {
  public:
-  // Up to `heads` queries at a time, of a width that is a multiple of 32.
-  Span(Int heads, Int width, Scratch& scratch);
+  // The width is a multiple of 32.
+  Queries(Int count, Int width, Scratch& scratch);
 
-  void load_keys(const Half* const* rows, Int count);
-  void load_values(const Half* const* rows, Int count);
+  float* operator[](Int query) const { return queries_ + query * width_; }
 
-  // [heads, SPAN]: each query times the first `count` keys.
-  float* scores(const float* queries, Int heads, Int count);
+  // [queries, SPAN]: each query times each key. `upcoming` is prefetched meanwhile.
+  const float* scores(const CachedRows& keys, const CachedRows& upcoming);
 
-  // Merges the first `count` rows into the result.
-  void attend(const float* queries, float scale, Int count, Attended& result);
+  // Merges a span into the results. A query sees its first `visible[query]` rows, which may be none.
+  void attend(const CachedRows& keys, const CachedRows& values, const CachedRows& upcoming, const Int* visible,
+              float scale);
+
+  // Adds e^logit to a query's softmax sum, with no value.
+  void add_sink(Int query, float logit);
+
+  void finish(Int query, float* out) const;
 
  private:
-  Int width_;
-  float *keys_, *values_;  // [width, SPAN], [SPAN, width]
-  float *scores_, *sums_;  // [heads, SPAN], [heads, width]
+  struct Factors {
+    float past, added;
+  };
+
+  Factors merge(Int query, float maximum, float mass);
+  Factors weigh(Int query, Int visible, float scale);
+
+  Int count_, width_;
+  float *queries_, *sums_;  // [queries, width]
   float *maxima_, *masses_;
+  Factors* factors_;
+  float* scores_;   // [queries, SPAN]
+  float* widened_;  // keys as [width, SPAN], then values as [SPAN, width]: one buffer stays in the first cache
 };

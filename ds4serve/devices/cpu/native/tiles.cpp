@@ -7,7 +7,7 @@ namespace {
 
 constexpr int VECTORS = PANEL / LANES;
 
-// The processor's own prefetcher stops at every page's end, and starts too late to keep memory busy.
+// The processor's own prefetcher doesn't keep memory busy. Of 512 bytes to 16 KiB, this distance read fastest on Zen 3.
 template <int BYTES>
 void prefetch_after(const byte* at) {
   constexpr int DISTANCE = 2048;
@@ -36,7 +36,8 @@ template <int TYPE, int TOKENS>
     const Group group(panel + g / GROUPS * Block::bytes * PANEL, g % GROUPS, codebook);
     UNROLLED for (int half = 0; half < Group::HALVES; half++) {
       Ints sums[TOKENS][VECTORS] = {};
-      UNROLLED for (int j = half * PAIRS; j < (half + 1) * PAIRS; j++) {
+#pragma GCC unroll TILE_UNROLLING
+      for (int j = half * PAIRS; j < (half + 1) * PAIRS; j++) {
         Ints weights[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = group.pair(j, v * LANES);
         UNROLLED for (int t = 0; t < TOKENS; t++) {
@@ -107,7 +108,8 @@ void multiply(const Strip& strip, const OperandRow* inputs, Int count, const Cod
   const Stored& stored = strip.stored;
   with_type(stored.type, [&]<int TYPE>() {
     for (Int row = 0; row < strip.rows; row += PANEL) {
-      multiply_panel<TYPE>(strip.panels + row * stored.row_bytes, stored.columns, inputs, count, codebook, out[0] + row);
+      multiply_panel<TYPE>(strip.panels + row * stored.row_bytes, stored.columns, inputs, count, codebook,
+                           out[0] + row);
     }
   });
 }

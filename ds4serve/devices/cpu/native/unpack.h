@@ -119,7 +119,9 @@ struct Unpacked<blocks::IQ2_XXS> : InPlace {
   Ints pair(int j, int row) const {
     return look_up(Codebook::NUMBERS, load(words[j / 4] + row) >> j % 4 * 4 & 0xf000f);
   }
-  Floats scale(int, int row) const { return half_at(0, row) * (to_floats(byte_at(9 + 8 * g, row) >> 4) + 0.5f) * 0.25f; }
+  Floats scale(int, int row) const {
+    return half_at(0, row) * (to_floats(byte_at(9 + 8 * g, row) >> 4) + 0.5f) * 0.25f;
+  }
 };
 
 #endif

@@ -11,7 +11,9 @@ inline float dot(const float* a, const float* b, Int count) {
   Floats sums[4] = {};
   Int i = 0;
   for (; i + 4 * LANES <= count; i += 4 * LANES) {
-    UNROLLED for (int v = 0; v < 4; v++) sums[v] = multiply_add(load(a + i + v * LANES), load(b + i + v * LANES), sums[v]);
+    UNROLLED for (int v = 0; v < 4; v++) {
+      sums[v] = multiply_add(load(a + i + v * LANES), load(b + i + v * LANES), sums[v]);
+    }
   }
   float sum = lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
   for (; i < count; i++) sum += a[i] * b[i];
@@ -32,6 +34,16 @@ inline void normalize(const float* x, const Norm& norm, float* out) {
   Int width = norm.weight.rows;
   float factor = inverse_rms(x, width, norm.epsilon);
   for (Int i = 0; i < width; i++) out[i] = x[i] * factor * weight[i];
+}
+
+// The indices of the few largest numbers: the largest first, and the lowest index first among equals.
+inline void rank(const float* x, Int count, Int few, int32_t* out) {
+  for (Int i = 0; few && i < count; i++) {
+    if (i >= few && x[i] <= x[out[few - 1]]) continue;
+    Int place = i < few ? i : few - 1;
+    for (; place && x[out[place - 1]] < x[i]; place--) out[place] = out[place - 1];
+    out[place] = i;
+  }
 }
 
 inline void to_halves(const float* x, Int count, Half* out) {
