@@ -66,12 +66,13 @@ def embedded_ray() -> Iterator[EmbeddedRay]:
     """Needs `configure_embedded_ray` first. Leaves no process behind, however the block ends."""
     temp = tempfile.gettempdir()
     folder = Path(tempfile.mkdtemp(prefix="ds4-", dir=temp if len(temp) <= MAX_TEMP_PATH_LENGTH else "/tmp"))
+    ray_folder = folder / "ray"  # Ray opens its folder to all users, but the one around it stays private
     this = psutil.Process()
     others = set(this.children(recursive=True))
     cluster = None
     try:
-        _start_ray(folder)
-        cluster = EmbeddedRay(folder, [child for child in this.children() if child not in others])
+        _start_ray(ray_folder)
+        cluster = EmbeddedRay(ray_folder, [child for child in this.children() if child not in others])
         yield cluster
     finally:
         # Listed first, as the workers of a stopped Ray are no longer our descendants.

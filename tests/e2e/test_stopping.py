@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import time
@@ -93,5 +94,5 @@ def test_the_server_exits_when_ray_dies(long_model, tmp_path):
     with serving(tmp_path, long_model, *FLAGS) as server:
         next(process for process in server.processes() if process.name() == "raylet").kill()
         assert server.wait() == 1
-        assert "has died" in server.output
+        shutil.rmtree(re.search(r"has died \(logs are in (/.+/ds4-\w+)/", server.output)[1])
         eventually(lambda: server.processes() == [])
