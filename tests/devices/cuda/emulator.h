@@ -5,6 +5,7 @@
 #define __global__
 #define __device__
 #define __host__
+#define __noinline__
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
@@ -204,7 +205,7 @@ inline unsigned transpose(unsigned pair) {
   return at(2 * t) | at(2 * t + 1) << 16;
 }
 
-__attribute__((noinline)) inline void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+[[gnu::noinline]] inline void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
                                           unsigned b1) {
   using emulator::half_of;
   struct Fragments { float a[2][4], b[4]; } own;

@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(THREADS)
 
 // Block (row, 512 columns).
 template <int WIDTH, int USED, bool ADD>
-__global__ void __launch_bounds__(128)
+__global__ void __launch_bounds__(128, 4)
     combine(View<int> chosen, View<float> weights, View<float> outputs, View<float> scales, View<float> shared,
             View<float> shared_scales, float scale, View<float> out) {
   begin();
@@ -131,14 +131,16 @@ __global__ void __launch_bounds__(128)
 #pragma unroll
     for (int i = 0; i < 4; i++) sum[i] = fmaf(weight, y[i], sum[i]);
   };
+  Four result = ADD ? four(out[row] + column) : Four{}, of_shared = shared ? four(shared[row] + column) : Four{};
+  float shared_scale = shared ? shared_scales(row) : 0;
 #pragma unroll
-  for (int rank = 0; rank < USED; rank++) {
-    float weight = weights[row][rank] * scales(row * USED + rank);
+  for (int rank = 0; rank < USED; rank++) {  // masks instead of a branch, so that all loads start at once
+    unsigned keep = ~(chosen[row][rank] >> 31);
+    auto kept = [&](float value) { return __uint_as_float(__float_as_uint(value) & keep); };
     Four y = four(outputs[row * USED + rank] + column);
-    if (chosen[row][rank] >= 0) add(weight, y);
+    add(kept(weights[row][rank] * scales(row * USED + rank)), {kept(y[0]), kept(y[1]), kept(y[2]), kept(y[3])});
   }
-  if (shared) add(shared_scales(row), four(shared[row] + column));
-  Four result = ADD ? four(out[row] + column) : Four{};
+  add(shared_scale, of_shared);
 #pragma unroll
   for (int i = 0; i < 4; i++) result[i] += scale * sum[i];
   four(out[row] + column) = result;

@@ -188,13 +188,21 @@ struct Step {
   Packed<F::vectors> rows[2];
 
   DEVICE void load(const byte* tile, int step) {
-    const byte *at = tile + step * bytes, *tails = at + 512 * F::vectors, *heads = tile + count * bytes;
+    load_vectors(tile, step, 0, F::vectors);
+    load_scales(tile, step);
+  }
+
+  DEVICE void load_vectors(const byte* tile, int step, int first, int end) {
 #pragma unroll
-    for (int v = 0; v < F::vectors; v++) {
-      uint4 words = load_once(at + 512 * v + 16 * lane());
+    for (int v = first; v < end; v++) {
+      uint4 words = load_once(tile + step * bytes + 512 * v + 16 * lane());
       rows[0].words[2 * v] = words.x, rows[0].words[2 * v + 1] = words.y;
       rows[1].words[2 * v] = words.z, rows[1].words[2 * v + 1] = words.w;
     }
+  }
+
+  DEVICE void load_scales(const byte* tile, int step) {
+    const byte *tails = tile + step * bytes + 512 * F::vectors, *heads = tile + count * bytes;
     load_small<F::tail>(tails, lane(), rows[0].tail, rows[1].tail);
     load_small<F::head>(heads, step / 2 * 8 + lane() / 4, rows[0].head, rows[1].head);
   }

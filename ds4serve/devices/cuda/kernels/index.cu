@@ -2,7 +2,7 @@
 #include "rope.cuh"
 #include "select.cuh"
 
-constexpr int DIM = 128;
+enum { DIM = 128 };
 
 // Block (8 heads, row), and a warp for each head.
 template <int HEADS, int PAIRS, int ROUNDING, int RATIO, int TOP_K>

@@ -151,6 +151,8 @@ template <class P, int TILES>
 __global__ void __launch_bounds__(256, 1) wide(P p) {
   using S = typename P::S;
   constexpr int TOKENS = 64, STAGES = 3, STRIDE = 20, BLOCKS = divide_up(P::tiles, 8 * TILES);
+  // The next step's weights load during this one. Of wide types, half wait until registers come free.
+  constexpr int EARLY = S::F::vectors < 4 ? S::F::vectors : S::F::vectors / 2;
   auto ring = (uint4(*)[TOKENS][STRIDE])(dynamic_shared() + CODEBOOK_BYTES<P::type>);
 
   await_previous();
@@ -184,8 +186,12 @@ __global__ void __launch_bounds__(256, 1) wide(P p) {
 #pragma unroll 1
       for (int step = first_step; step < min(first_step + P::span, S::count); step++) {
         S held[TILES];
+        int following = min(step + 1, S::count - 1);
 #pragma unroll
-        for (int t = 0; t < TILES; t++) held[t] = next[t], next[t].load(weights[t], min(step + 1, S::count - 1));
+        for (int t = 0; t < TILES; t++) {
+          held[t] = next[t];
+          next[t].load_vectors(weights[t], following, 0, EARLY), next[t].load_scales(weights[t], following);
+        }
         await_copies<STAGES - 2>();
         __syncthreads();
         copy_step(step + STAGES - 1);
@@ -193,7 +199,10 @@ __global__ void __launch_bounds__(256, 1) wide(P p) {
         for (int c = 0; c < 4; c++) {
           uint4 rows[TILES][2];
 #pragma unroll
-          for (int t = 0; t < TILES; t++) rows[t][0] = held[t].chunk(0, c), rows[t][1] = held[t].chunk(1, c);
+          for (int t = 0; t < TILES; t++) {
+            rows[t][0] = held[t].chunk(0, c), rows[t][1] = held[t].chunk(1, c);
+            if (c == 1) next[t].load_vectors(weights[t], following, EARLY, S::F::vectors);
+          }
 #pragma unroll
           for (int o = 0; o < OCTETS; o++) {
             uint4 tokens = ring[step % STAGES][8 * o + lane() / 4][4 * c + lane() % 4];

@@ -28,9 +28,17 @@ DEVICE unsigned long long scramble(unsigned long long x) {
   return x ^ x >> 31;
 }
 
+// A token's rank with its noise, or none. Few tokens get this far, so it is kept out of the unrolled loop.
+__device__ __noinline__ Ranked with_noise(float w, float min_p, unsigned long long key, int token) {
+  if (w < -20 || expf(w) < min_p) return 0;  // the noise lies between -2.9 and 16.7, so less can't win
+  float uniform = ((unsigned)(scramble(key + GOLDEN * token) >> 41) + 0.5f) * 0x1p-23f;
+  return ranked(w - logf(-logf(uniform)), token);
+}
+
 // Calls visit(value(token), token) for the thread's tokens, with many loads in flight.
 template <int VOCABULARY, class Value, class Visit>
 DEVICE void each_token(Value value, Visit visit) {
+#pragma unroll 1
   for (int first = threadIdx.x; first < VOCABULARY; first += 16 * 1024) {
     float values[16];
 #pragma unroll
@@ -76,11 +84,7 @@ DEVICE int draw_token(const Draw& draw, const float* z, int top) {
   auto key = scramble(scramble(scramble(draw.seed + GOLDEN) + draw.choice + GOLDEN) + draw.position + GOLDEN);
   Ranked best = 0;
   each_token<VOCABULARY>(value, [&](float v, int token) {
-    if (ordered(v) < least) return;
-    float w = scaled(v);
-    if (w < -20 || expf(w) < draw.min_p) return;  // the noise lies between -2.9 and 16.7, so less can't win
-    float uniform = ((unsigned)(scramble(key + GOLDEN * token) >> 41) + 0.5f) * 0x1p-23f;
-    best = Max{}(best, ranked(w - logf(-logf(uniform)), token));
+    if (ordered(v) >= least) best = Max{}(best, with_noise(scaled(v), draw.min_p, key, token));
   });
   best = across_block<1024>(best, Max{});
   return best ? index_of(best) : top;

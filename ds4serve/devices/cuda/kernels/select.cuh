@@ -14,7 +14,7 @@ DEVICE Cut find_cut(Each each, Target target) {
   __shared__ Cut found;
   Cut cut = {0, 0};
   unsigned wanted = 0;
-#pragma unroll
+#pragma unroll 1
   for (int pass = 0; pass < 3; pass++) {  // 11, 11 and 10 bits
     int shift = pass == 0 ? 21 : pass == 1 ? 10 : 0;
     unsigned known = pass == 0 ? 0 : pass == 1 ? 0xffe00000 : 0xfffffc00;
