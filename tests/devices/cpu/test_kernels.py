@@ -58,6 +58,7 @@ def test_the_cache_rounds_to_float16_as_numpy_does(rig):
     ties = (steps + np.append(steps[1:], np.float32(65536))) / 2
     values = np.concatenate([ties, -ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)]).reshape(-1, 1024)
     cache = KvCache(*(rig.device.buffer((1, 8, len(values), 128), np.float16) for _ in range(2)))
-    rig.ops.rope_store(rig.put(np.tile(values, 3)), rig.put([1.0]), cache, rig.rows([Run(0, 0, len(values))]))
+    rows = rig.rows([Run(0, 0, len(values))])
+    rig.ops.rope_store(rig.put(np.tile(values, 3)), rig.put(np.ones(64)), cache, rows)
     with np.errstate(over="ignore"):
         assert_same(rig.read(cache.values)[0].swapaxes(0, 1).reshape(values.shape), values.astype(np.float16))
