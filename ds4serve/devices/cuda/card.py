@@ -31,14 +31,20 @@ def find_card() -> Card:
         raise UserError(f"the NVIDIA driver found no usable GPU ({status.name})")
     _, device = driver.cuDeviceGet(0)
 
-    def attribute(name: str) -> int:
-        return int(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)[1])
-
+    names = driver.CUdevice_attribute
+    major, minor, processors = (
+        driver.cuDeviceGetAttribute(name, device)[1]
+        for name in (
+            names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            names.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+        )
+    )
     card = Card(
         driver.cuDeviceGetName(256, device)[1].split(b"\0")[0].decode(),
-        10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        10 * major + minor,
         driver.cuDeviceTotalMem(device)[1],
-        attribute("MULTIPROCESSOR_COUNT"),
+        processors,
     )
     if card.capability < 80:
         raise UserError(f"{card.name} is sm_{card.capability}, and the kernels need sm_80 (Ampere) or later")

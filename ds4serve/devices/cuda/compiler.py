@@ -15,7 +15,7 @@ KERNELS = Path(__file__).parent / "kernels"
 HEADERS = (*sorted(KERNELS.glob("*.cuh")), KERNELS.parent.parent / "blocks.h")
 
 # Without --fmad=false the compiler would fuse some products and sums, and not the same ones in every kernel.
-OPTIONS = ("--std=c++20", "--fmad=false", "--ptxas-options=-v", "--generate-line-info")
+OPTIONS = ("--std=c++20", "--fmad=false", "-default-device", "--ptxas-options=-v", "--generate-line-info")
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ def compile_kernel(file: str, instance: str, capability: int) -> Compiled:
     try:
         nvrtc.addNameExpression(program, instance)
         nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{capability}", f"-I{KERNELS}"])
-        compiled = Compiled(
-            nvrtc.getLoweredName(program, instance), nvrtc.getProgramLog(program), nvrtc.getCUBIN(program)
-        )
+        log = nvrtc.getProgramLog(program).replace("\0", "")
+        cubin = nvrtc.getCUBIN(program) + b"\0"  # CuPy drops the last byte, as if it ended a string
+        compiled = Compiled(nvrtc.getLoweredName(program, instance), log, cubin)
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
         raise DeviceError(f"{instance} doesn't compile for sm_{capability}: {log}") from error

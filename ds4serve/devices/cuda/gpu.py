@@ -26,6 +26,7 @@ from ds4serve.errors import DeviceError, UserError
 SLAB_BYTES = 128 << 20  # smaller buffers share slabs, since CUDA rounds each allocation up to 2 MiB
 SHARED_PERCENT = 70  # kernels run side by side only if they split L1 and shared memory alike
 CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,11 +56,10 @@ class Kernel:
         self._module = cupy.cuda.Module()
         self._module.load(compiled.cubin)
         self.function = cu.CUfunction(self._module.get_function(compiled.symbol).ptr)
-        for name, value in {
-            "MAX_DYNAMIC_SHARED_SIZE_BYTES": launch.shared_bytes,
-            "PREFERRED_SHARED_MEMORY_CARVEOUT": SHARED_PERCENT,
-        }.items():
-            attribute = cu.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+        for attribute, value in (
+            (cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes),
+            (cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, SHARED_PERCENT),
+        ):
             check(cu.cuFuncSetAttribute(self.function, attribute, value)[0], instance)
         sizes = [len(parameter) for parameter in launch.parameters]
         self.parameters = ctypes.create_string_buffer(sum(sizes))
@@ -145,7 +145,7 @@ class Gpu:
         config = self._overlapping if self._follows_kernel else self._plain
         config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-        config.sharedMemBytes, config.hStream = launch.shared_bytes, self._stream.ptr
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, cu.CUstream(self._stream.ptr)
         check(cu.cuLaunchKernelEx(config, kernel.function, ctypes.addressof(kernel.pointers), 0)[0], instance)
         self._follows_kernel = True
 
@@ -225,7 +225,7 @@ class Gpu:
         try:
             address: int = runtime.malloc(nbytes)
         except runtime.CUDARuntimeError as error:
-            if error.status != runtime.errorMemoryAllocation:
+            if error.status != OUT_OF_MEMORY:
                 raise
             problem = f"{self._card.name} has no room for another {nbytes >> 20} MiB"
             raise UserError(f"{problem}; raise --cache-reserve, or stop what else uses it") from None
