@@ -1,0 +1,57 @@
+"""Which kernels a full-size model launches, found without a GPU or weights."""
+
+from itertools import count
+
+import numpy as np
+
+from ds4serve.bench.synthetic import synthetic_model
+from ds4serve.devices.cuda.device import FOOTPRINT, CudaDevice
+from ds4serve.engine.plan import Machine, plan_memory
+from ds4serve.engine.runner import Runner
+from ds4serve.engine.warmup import warm_up
+from ds4serve.models.architectures import architecture_of
+from ds4serve.settings import EngineSettings
+from ds4serve.weights.file import ModelFile
+from ds4serve.weights.tensor import Tensor
+
+
+class DryDriver:
+    processors = 132
+
+    def __init__(self):
+        self.launches = {}
+        self.addresses = count(1 << 40, 1 << 40)
+
+    def allocate(self, nbytes):
+        return next(self.addresses)
+
+    def pin(self, path):
+        return 0
+
+    def download(self, buffer):
+        return lambda: np.zeros(len(buffer) * buffer.row_bytes, np.uint8)
+
+    def launch(self, file, instance, launch):
+        self.launches[file, instance] = launch
+
+    def branch(self, work):
+        work()
+        return lambda: None
+
+    def upload(self, *_):
+        pass
+
+    copy = synchronize = upload
+
+
+def launches_of(folder, shape, layers, experts=None, **flags):
+    """{(file, instance): launch} for loading the model and warming it up."""
+    model, path = synthetic_model(shape, layers, experts), folder / "zeros"
+    tensors = {new.name: Tensor(new.name, new.type, new.shape, path, 0) for new in model.tensors()}
+    with path.open("wb") as zeros:
+        zeros.truncate(max(tensor.nbytes for tensor in tensors.values()))
+    architecture = architecture_of(ModelFile((path,), model.metadata(), tensors))
+    plan = plan_memory(architecture, EngineSettings(expert_cache="50%", **flags), FOOTPRINT, Machine("cuda", 80 << 30))
+    driver = DryDriver()
+    warm_up(Runner(CudaDevice(plan.workload, driver), architecture, plan, kv_rounding=True))
+    return driver.launches
