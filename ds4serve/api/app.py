@@ -24,7 +24,6 @@ from ds4serve.chat.formats import renderer_for
 from ds4serve.chat.tokenizer import Tokenizer
 from ds4serve.errors import UserError
 from ds4serve.weights.file import ModelFile
-from ds4serve.weights.vocabulary import Vocabulary
 
 _INLINE_BODY_BYTES = 2048  # below this, a thread costs more than the work
 _LARGE_BODY_BYTES = 256 * 1024
@@ -34,7 +33,7 @@ T = TypeVar("T")
 
 def create_app(generator: TokenGenerator, file: ModelFile, model_name: str) -> FastAPI:
     """The HTTP application. It asks nothing of `generator` before the first request."""
-    tokenizer = Tokenizer(Vocabulary.of(file))
+    tokenizer = Tokenizer.of(file)
     renderer = renderer_for(file.architecture, tokenizer)
     created = int(time.time())
     # Tokenizing takes many times a text's size in memory, so large bodies take turns, apart from the others.

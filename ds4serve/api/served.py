@@ -1,9 +1,10 @@
 """The model as a dialect sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ds4serve.api.errors import ApiError, ContextLengthError
+from ds4serve.api.limits import MAX_SPELT_BYTES
 from ds4serve.chat.conversation import Prompt, Renderer
 from ds4serve.chat.tokenizer import Tokenizer
 
@@ -19,6 +20,13 @@ class ServedModel:
     def check_tokens(self, tokens: Sequence[int], param: str) -> None:
         if tokens and not (min(tokens) >= 0 and max(tokens) < self.vocab_size):
             raise ApiError(f"{param}: token ids must be from 0 to {self.vocab_size - 1}", param=param)
+
+    def check_spelling(self, tokens: Iterable[int], param: str, times: int = 1) -> None:
+        """For tokens whose text a response will hold that many times."""
+        if times * sum(map(len, map(self.tokenizer.spelling, tokens))) > MAX_SPELT_BYTES:
+            raise ApiError(
+                f"{param}: the tokens would spell more than {MAX_SPELT_BYTES >> 20} MiB of text", param=param
+            )
 
     def check_prompt(self, prompt: Prompt, param: str, *, wants_reply: bool) -> None:
         if not prompt.tokens:

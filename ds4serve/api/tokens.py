@@ -34,5 +34,6 @@ def tokenize(body: bytes, model: ServedModel) -> str:
 def detokenize(body: bytes, model: ServedModel) -> str:
     tokens = parse_body(body, DetokenizeFields).tokens
     model.check_tokens(tokens, "tokens")
+    model.check_spelling(tokens, "tokens")
     text = model.tokenizer.decode(tokens)
     return to_json({"prompt": text, "content": text})

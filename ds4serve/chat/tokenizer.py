@@ -7,6 +7,7 @@ from os.path import commonprefix
 
 from ds4serve.chat.bpe import Bpe
 from ds4serve.errors import UserError
+from ds4serve.weights.file import ModelFile
 from ds4serve.weights.vocabulary import TokenType, Vocabulary, byte_tokens
 
 Piece = str | int  # plain text, or a marker's id
@@ -57,6 +58,14 @@ class Tokenizer:
         }
         self._marker_pattern = re.compile(f"({_longest_of(sorted(self.markers))})")
         self._bpe = Bpe(vocabulary, words)
+
+    @classmethod
+    def of(cls, file: ModelFile) -> "Tokenizer":
+        vocabulary = Vocabulary.of(file)
+        try:
+            return cls(vocabulary)
+        except UserError as error:
+            raise UserError(f"{file.path}: {error}") from None
 
     def split(self, text: str) -> list[Piece]:
         """Cut text at every marker that it spells."""

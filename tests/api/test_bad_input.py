@@ -7,8 +7,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from ds4serve.api.app import create_app
 from ds4serve.chat.bpe import Bpe
-from tests.api.scripted import PATIENCE_SECONDS
+from ds4serve.errors import UserError
+from ds4serve.weights.file import ModelFile
+from tests.api.scripted import PATIENCE_SECONDS, ScriptedGenerator
+from tests.tiny_models import write_granite
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -129,10 +133,26 @@ def test_a_prompt_that_leaves_no_room_is_refused_with_both_counts(gateway, strea
     assert not gateway.generator.requests
 
 
+def test_a_file_with_an_unknown_pre_tokenizer_is_named(tmp_path):
+    path = write_granite(tmp_path / "other.gguf", layers=1, metadata={"tokenizer.ggml.pre": "qwen2"})
+    with pytest.raises(UserError, match=r"other\.gguf: .*'qwen2'"):
+        create_app(ScriptedGenerator(1), ModelFile.open(path), "other")
+
+
 def test_tokenizing_stops_at_two_million_tokens(gateway):
     gateway.generator.context = 2**20
     assert refusal(gateway.call(TEXT, {"prompt": "x" * 2_000_001}))["code"] == "context_length_exceeded"
     assert "2000000" in refusal(gateway.call(TEXT, {"prompt": ["x" * 700_000] * 3}))["message"]
+
+
+def test_a_small_body_cannot_ask_for_a_huge_text(gateway):
+    tokens = gateway.vocabulary.tokens
+    longest = tokens.index(max(tokens, key=len))
+    count = 2**24 // len(tokens[longest]) + 1
+    assert "16 MiB" in refusal(gateway.call("/detokenize", {"tokens": [longest] * count}))["message"]
+    gateway.generator.context = 2**20
+    echoing = {"prompt": [longest] * (count // 128 + 1), "n": 128, "echo": True}
+    assert "16 MiB" in refusal(gateway.call(TEXT, echoing))["message"]
 
 
 @pytest.mark.parametrize("fields", [{"prompt": ["a"] * 1000}, {"prompt": "a", "n": 128}])

@@ -49,6 +49,8 @@ def translate_completion(body: bytes, model: ServedModel) -> Translation:
     if fields.echo and tokens * fields.n * (1 + (fields.logprobs or 0)) > MAX_ECHOED_VALUES:
         limit = f"prompt tokens times n times (1 + logprobs) may be at most {MAX_ECHOED_VALUES}"
         raise ApiError(f"echo: {limit}", param="echo")
+    if fields.echo:
+        model.check_spelling((token for prompt in prompts for token in prompt.tokens), "echo", times=fields.n)
 
     job = fields.job(
         model,
