@@ -1,6 +1,7 @@
 """The expert cache and the prefix cache, at work in an engine."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -29,6 +30,51 @@ def residents(engine):
     engine.spy.before["write"] = read
     engine.generate([ask((1,), 0)])
     return tables[0]
+
+
+def before_each_step(engine, act):
+    launch = engine.runner.launch
+
+    def hooked(step):
+        act()
+        return launch(step)
+
+    engine.runner.launch = hooked
+
+
+def fill_with_nan(engine, slots):
+    """Those slots of the only pool, and on CUDA all the staging slots too."""
+    cache, staging = engine.runner.advisor.cache, None
+    if hasattr(cache, "places"):
+        pool, staging = cache.places[0].pool, cache.places[0].staging
+    else:
+        (pool,) = cache.pools
+    for memory in [pool[slot : slot + 1] for slot in slots] + ([staging] if staging else []):
+        if isinstance(memory, np.ndarray):
+            memory[:] = np.nan
+        else:
+            engine.spy.write(memory, np.full(memory.shape, 0xFF, np.uint8))  # a NaN scale in every block
+
+
+def test_freed_slots_full_of_nan_and_steps_that_need_more_experts_than_slots_change_nothing(start, tiny_granite):
+    """A rehearsal shows which slots each step will take from their experts. Those are spoilt just before it."""
+    requests = [ask(tokens(3, seed), 4 + 4 * seed) for seed in range(5)]
+    rehearsal, engine = (start(tiny_granite, expert_cache="27%") for _ in range(2))
+    assert engine.plan.expert_slots == (12,)  # one token needs 4 experts in each of 3 layers
+
+    tables = []
+    before_each_step(rehearsal, lambda: tables.append(rehearsal.spy.read(rehearsal.runner.advisor.cache.board.slot_of)))
+    rehearsal.generate(requests)
+    freed = [before[(before >= 0) & (before != after)].tolist() for before, after in pairwise(tables)]
+    assert sum(map(len, freed)) >= 12
+
+    before_each_step(engine, lambda: fill_with_nan(engine, freed.pop(0) if freed else []))
+    assert bits(engine.generate(requests)) == bits(start(tiny_granite).generate(requests))
+    prefill = lookups(engine, "prefill")
+    assert engine.stats().prefill_steps == 1 and prefill.hits + prefill.misses > 3 * 12
+
+    before_each_step(engine, lambda: fill_with_nan(engine, range(12)))  # a spoilt slot that is read does show
+    assert engine.generate([ask(tokens(20, 9))])[0].finish == "error"
 
 
 def test_misses_fall_as_the_budget_grows(start, tiny_granite):
