@@ -9,11 +9,12 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from huggingface_hub import (
     HfApi,
     constants,
@@ -25,11 +26,13 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]  # exported lazily
+from numpy.typing import NDArray
 
 from ds4serve.errors import UserError
 from ds4serve.weights.header import Header, parse_header
 from ds4serve.weights.output import check_room
 from ds4serve.weights.progress import progress
+from ds4serve.weights.tensor import Tensor
 
 RANGE_BYTES = 1 << 30  # the hub doesn't send the largest files in one response
 RETRY_SECONDS = (0, 1, 3, 10, 30)  # the pauses between attempts that bring no new byte
@@ -40,6 +43,17 @@ class RemoteFile:
     name: str  # its path in the repository
     size_bytes: int
     sha256: str | None  # the hub gives it for large files only
+
+
+@dataclass(frozen=True)
+class _RemoteTensor(Tensor):
+    """Checking a model reads a few small tensors, such as DeepSeek V4's hash tables, before its file is here."""
+
+    fetch: Callable[[int, int], bytes]
+
+    def read(self) -> NDArray[np.uint8]:
+        data = self.fetch(self.offset, self.offset + self.nbytes)
+        return np.frombuffer(data, np.uint8).reshape(*self.shape[:-1], self.row_bytes)
 
 
 class Repository:
@@ -66,9 +80,14 @@ class Repository:
         return RemoteFile(name, facts.size, facts.etag if re.fullmatch("[0-9a-f]{64}", facts.etag or "") else None)
 
     def read_header(self, file: RemoteFile) -> Header:
-        """Fetches no more of a GGUF file than its header."""
-        with self._explained(), closing(self._stream(file, 0)) as chunks:
-            return parse_header(lambda _: next(chunks, b""), file.size_bytes, Path(f"{self.name}:{file.name}"))
+        """Fetches no more of a GGUF file than its header. A tensor is fetched only if it is read."""
+
+        def fetch(start: int, stop: int) -> bytes:
+            return b"".join(self._stream(file, start, stop))
+
+        with self._explained(), closing(self._stream(file, 0, file.size_bytes)) as chunks:
+            header = parse_header(lambda _: next(chunks, b""), file.size_bytes, Path(f"{self.name}:{file.name}"))
+        return Header(header.metadata, tuple(_RemoteTensor(**vars(tensor), fetch=fetch) for tensor in header.tensors))
 
     def download(self, files: Sequence[RemoteFile], folder: Path, spare_bytes: int = 0, quiet: bool = False) -> None:
         """Puts the files under `folder`, if there is room for them and `spare_bytes`. The caller holds its lock."""
@@ -98,7 +117,7 @@ class Repository:
         """Appends what `draft` lacks, and yields the size of each piece."""
         with draft.open("r+b") as output:
             digest = hashlib.file_digest(output, "sha256")
-            with closing(self._stream(file, output.tell())) as chunks:
+            with closing(self._stream(file, output.tell(), file.size_bytes)) as chunks:
                 for chunk in chunks:
                     output.write(chunk)
                     digest.update(chunk)
@@ -109,13 +128,13 @@ class Repository:
             draft.unlink()
             raise UserError(f"{self.name}:{file.name} arrived damaged (its SHA-256 is wrong); try again")
 
-    def _stream(self, file: RemoteFile, position: int) -> Generator[bytes, None, None]:
-        """The file from `position` on, over as many connections as it takes."""
+    def _stream(self, file: RemoteFile, position: int, stop: int) -> Generator[bytes, None, None]:
+        """The file from `position` up to `stop`, over as many connections as it takes."""
         pauses = iter(RETRY_SECONDS)
         with self._explained():
-            while position < file.size_bytes:
+            while position < stop:
                 try:
-                    for chunk in self._range(file, position):
+                    for chunk in self._range(file, position, stop):
                         position += len(chunk)
                         pauses = iter(RETRY_SECONDS)
                         yield chunk
@@ -124,15 +143,15 @@ class Repository:
                         raise
                     time.sleep(pause)
 
-    def _range(self, file: RemoteFile, start: int) -> Iterator[bytes]:
-        end = min(start + RANGE_BYTES, file.size_bytes)
+    def _range(self, file: RemoteFile, start: int, stop: int) -> Iterator[bytes]:
+        end = min(start + RANGE_BYTES, stop)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream("GET", self._url(file.name), headers=headers, timeout=timeout) as response:
             hf_raise_for_status(response)
             position = start
             if response.status_code != httpx.codes.PARTIAL_CONTENT:  # some mirrors ignore ranges
-                position, end = 0, file.size_bytes
+                position, end = 0, stop
             for chunk in response.iter_bytes():
                 if wanted := chunk[max(start - position, 0) : end - position]:
                     yield wanted

@@ -2,9 +2,11 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 
 from ds4serve.models.architectures import architecture_of
@@ -13,7 +15,7 @@ from ds4serve.weights import sources
 from ds4serve.weights.file import ModelFile
 from ds4serve.weights.sources import DEFAULT_MODEL, convert_model, resolve
 from ds4serve.weights.tensor import QuantType
-from tests.tiny_models import write_granite
+from tests.tiny_models import write_deepseek4, write_granite
 from tests.weights.mock_hub import COMMIT, MockHub
 from tests.weights.tiny_checkpoint import random_weights, write_checkpoint
 
@@ -150,6 +152,28 @@ def test_a_gguf_that_would_not_load_is_not_downloaded(options, reason, tmp_path,
     message = refusal(resolve, "me/odd", architecture_of)
     assert message.startswith("me/odd:odd.gguf")
     assert reason in message
+    assert not cached("odd.gguf*")
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_deepseek4_passes_the_check_though_that_reads_its_hash_tables(shards, tmp_path, hub):
+    (tmp_path / "v4").mkdir()
+    path = write_deepseek4(tmp_path / "v4/v4.gguf", layers=2, shards=shards)
+    hub.add("me/v4", path.parent)
+    assert resolve("me/v4", architecture_of).read_bytes() == path.read_bytes()
+
+
+def test_deepseek4_with_a_damaged_hash_table_is_not_downloaded(tmp_path, hub, refusal):
+    def damage(tensors):
+        table = tensors["blk.1.ffn_gate_tid2eid.weight"]
+        values = np.zeros(table.shape, np.int32)
+        values[-1, -1] = 16
+        tensors[table.name] = replace(table, pieces=lambda: [values])
+
+    hub.repositories["me/odd"] = {
+        "odd.gguf": write_deepseek4(tmp_path / "odd.gguf", layers=2, edit=damage).read_bytes()
+    }
+    assert "blk.1.ffn_gate_tid2eid names unknown experts" in refusal(resolve, "me/odd", architecture_of)
     assert not cached("odd.gguf*")
 
 
