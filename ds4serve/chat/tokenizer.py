@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from os.path import commonprefix
 
-from ds4serve.chat.bpe import Bpe
+from ds4serve.chat.bpe import Bpe, check_pre_tokenizer
 from ds4serve.errors import UserError
 from ds4serve.weights.file import ModelFile
 from ds4serve.weights.vocabulary import TokenType, Vocabulary, byte_tokens
@@ -29,6 +30,21 @@ class TooManyTokensError(UserError):
 def well_formed(text: str) -> str:
     """The text with U+FFFD for each lone surrogate, which JSON can carry and UTF-8 can't."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def check_tokenizer(file: ModelFile) -> None:
+    """The checks of `Tokenizer.of` that are quick, and so worth making before a download."""
+    vocabulary = Vocabulary.of(file)
+    with _naming(file):
+        check_pre_tokenizer(vocabulary)
+
+
+@contextmanager
+def _naming(file: ModelFile) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{file.path}: {error}") from None
 
 
 class Tokenizer:
@@ -62,10 +78,8 @@ class Tokenizer:
     @classmethod
     def of(cls, file: ModelFile) -> "Tokenizer":
         vocabulary = Vocabulary.of(file)
-        try:
+        with _naming(file):
             return cls(vocabulary)
-        except UserError as error:
-            raise UserError(f"{file.path}: {error}") from None
 
     def split(self, text: str) -> list[Piece]:
         """Cut text at every marker that it spells."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ds4serve.api.app import create_app
 from ds4serve.chat.bpe import Bpe
+from ds4serve.chat.tokenizer import check_tokenizer
 from ds4serve.errors import UserError
 from ds4serve.weights.file import ModelFile
 from tests.api.scripted import PATIENCE_SECONDS, ScriptedGenerator
@@ -137,6 +138,8 @@ def test_a_file_with_an_unknown_pre_tokenizer_is_named(tmp_path):
     path = write_granite(tmp_path / "other.gguf", layers=1, metadata={"tokenizer.ggml.pre": "qwen2"})
     with pytest.raises(UserError, match=r"other\.gguf: .*'qwen2'"):
         create_app(ScriptedGenerator(1), ModelFile.open(path), "other")
+    with pytest.raises(UserError, match=r"other\.gguf: .*'qwen2'"):
+        check_tokenizer(ModelFile.open(path))
 
 
 def test_tokenizing_stops_at_two_million_tokens(gateway):
