@@ -1,0 +1,7 @@
+"""Every setting, declared once. Flags, DS4SERVE_* variables and the reference in docs/cli.md derive from these."""
+
+from ds4serve.settings.engine import MAX_BATCHED_SESSION, EngineSettings
+from ds4serve.settings.server import Settings
+from ds4serve.settings.values import Budget, Section, Shown, Size, parse_size
+
+__all__ = ["MAX_BATCHED_SESSION", "Budget", "EngineSettings", "Section", "Settings", "Shown", "Size", "parse_size"]
