@@ -18,7 +18,9 @@ class AttentionOps:
 
     def rope_store(self, qkv: Buffer, frequencies: Buffer, cache: KvCache, rows: Rows) -> None:
         _, kv_heads, page_tokens, dim = cache.keys.shape
-        kernel = instance("rope_store", qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim, len(frequencies), page_tokens)
+        kernel = instance(
+            "rope_store", qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim, len(frequencies), page_tokens
+        )
         threads = threads_for_row(qkv.shape[1], most=512)
         self._launch("attention", kernel, (len(rows),), threads, qkv, frequencies, cache.keys, cache.values, rows)
 
@@ -56,7 +58,9 @@ class AttentionOps:
             of_part = (None, rows.positions[part], rows.slots[part], None, rows.page_table)
             blocks_per_row = min(divide_up(most_keys, 128), divide_up(2 * self._launch.driver.processors, count))
             kernel = instance("index_scores", heads, keys.ratio, per_page, top_k)
-            self._launch("index", kernel, (blocks_per_row, count), 128, turned[part], weights[part], keys.cache, scores, of_part)
+            self._launch(
+                "index", kernel, (blocks_per_row, count), 128, turned[part], weights[part], keys.cache, scores, of_part
+            )
             kernel = instance("index_choose", keys.ratio, top_k)
             self._launch("index", kernel, (count,), 1024, scores, chosen[part], rows.positions[part])
 
@@ -67,7 +71,15 @@ class AttentionOps:
         count, epsilon, scratch = len(rows), float(layer.norm.epsilon), Scratch(self._scratch)
         fresh = scratch.take(count, width, dtype=np.float16)
         kernel = instance("window_row", width, pairs, ROUNDINGS[layer.rounding], window)
-        arguments = (kv, layer.norm.weight, epsilon, layer.frequencies, fresh, layer.window if rows.decode else None, rows)
+        arguments = (
+            kv,
+            layer.norm.weight,
+            epsilon,
+            layer.frequencies,
+            fresh,
+            layer.window if rows.decode else None,
+            rows,
+        )
         self._launch("compress", kernel, (count,), width // 4, *arguments)
 
         ratio, cache = (layer.compressor.ratio, layer.compressor.cache) if layer.compressor else (0, None)

@@ -11,7 +11,7 @@ from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.codebook import iq2_xxs_grid
 from ds4serve.devices.cuda import files, layouts
 from ds4serve.devices.cuda.driver import Driver
-from ds4serve.devices.cuda.experts import CudaExpertCache, LayerSlots
+from ds4serve.devices.cuda.experts import CudaExpertCache, LayerSlots, Lookahead
 from ds4serve.devices.cuda.footprint import CudaFootprint
 from ds4serve.devices.cuda.launcher import Launcher
 from ds4serve.devices.cuda.ops import CudaOps
@@ -33,7 +33,9 @@ class CudaDevice:
         start = driver.allocate(scratch_bytes)
         self._scratch = range(start, start + scratch_bytes)
         grid = iq2_xxs_grid()
-        self.ops = CudaOps(self._launch, self._scratch, self.constant(grid), self.constant((grid / 8).astype(np.float16)))
+        self.ops = CudaOps(
+            self._launch, self._scratch, self.constant(grid), self.constant((grid / 8).astype(np.float16))
+        )
 
     def buffer(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Buffer:
         nbytes = shape[0] * Buffer.contiguous(0, shape, dtype).stride
@@ -76,7 +78,8 @@ class CudaDevice:
             staging = Buffer.contiguous(start, (staging_bytes // slot_bytes, slot_bytes), np.uint8)
             return LayerSlots.of(self._launch, layer, number, pools[number], staging if short[number] else None)
 
-        return CudaExpertCache(tuple(layers), tuple(slots), board, list(map(place, layers, numbers)), set())
+        lookahead = Lookahead(self.buffer((1,), np.int32), self.buffer((layers[0].count, files.FETCH_BLOCKS), np.int32))
+        return CudaExpertCache(tuple(layers), tuple(slots), board, list(map(place, layers, numbers)), set(), lookahead)
 
     def preload(self, cache: ExpertCache, layer: int, experts: Sequence[int]) -> None:
         assert isinstance(cache, CudaExpertCache)
@@ -89,7 +92,7 @@ class CudaDevice:
             count, fetches = take_fetches(Scratch(self._scratch), len(wanted))
             self.write(count, np.array([len(wanted)], np.int32))
             self.write(fetches, np.stack([place.pool.address + slots * place.pool.stride, wanted], axis=1))
-            files.fetch_experts(self._launch, place.tensors, place.sources, (count, fetches))
+            place.source.fetch((count, fetches))
             slot_of[0, wanted] = slots
             filled[place.pool_number] += len(wanted)
             self.write(row, slot_of)

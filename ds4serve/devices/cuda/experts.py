@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ds4serve.devices.arguments import Mlp, Routing
 from ds4serve.devices.buffers import Buffer
-from ds4serve.devices.cuda import files
+from ds4serve.devices.cuda.files import Ahead, ExpertSource
 from ds4serve.devices.cuda.launcher import Launcher, divide_up, instance, threads_for_row
 from ds4serve.devices.cuda.layouts import Run, packed_bytes, padded, runs_of
 from ds4serve.devices.cuda.products import WIDE_JOB, Products
@@ -13,12 +13,13 @@ from ds4serve.devices.cuda.scratch import NARROW_JOB, Batch, MlpScratch, Scratch
 from ds4serve.devices.experts import VICTIMS, ExpertCache, ExpertTensors
 
 MOST_NARROW_PAIRS = 12  # for each expert, on average
+FEWEST_ROWS_AHEAD = 256  # fewer need too few of a layer's experts; a recorded step always has fewer
 
 
 @dataclass(frozen=True)
 class LayerSlots:
     tensors: ExpertTensors
-    sources: tuple[Buffer, ...]  # gate, up and down in the pinned file
+    source: ExpertSource
     gate_up: tuple[Run, ...]
     down: Run
     pool_number: int
@@ -26,16 +27,40 @@ class LayerSlots:
     staging: Buffer | None  # the same; None if the pool has a slot for every expert
 
     @classmethod
-    def of(cls, launch: Launcher, tensors: ExpertTensors, number: int, pool: Buffer, staging: Buffer | None) -> "LayerSlots":
-        sources = tuple(files.pinned(launch, part) for part in tensors.parts)
+    def of(
+        cls, launch: Launcher, tensors: ExpertTensors, number: int, pool: Buffer, staging: Buffer | None
+    ) -> "LayerSlots":
         (down,) = runs_of([tensors.down], packed_bytes(tensors.parts[:2]))
-        return cls(tensors, sources, runs_of(tensors.parts[:2]), down, number, pool, staging)
+        return cls(tensors, ExpertSource(launch, tensors), runs_of(tensors.parts[:2]), down, number, pool, staging)
+
+
+@dataclass
+class Lookahead:
+    """Stages a layer's likely misses while the ops before its router run."""
+
+    stop: Buffer
+    marks: Buffer
+    turns: int = 0
+    running: Ahead | None = None
+
+    def start(self, launch: Launcher, cache: "CudaExpertCache", layer: int) -> None:
+        place, board = cache.places[layer], cache.board
+        if place.staging is not None and len(place.staging) >= place.tensors.count:
+            self.turns += 1
+            self.running = ahead = Ahead(layer, self.turns, place.staging, self.stop, self.marks)
+            launch.driver.branch(lambda: place.source.fetch_ahead(board.scores[layer:], board.slot_of[layer:], ahead))
+
+    def take(self, layer: int) -> Ahead | None:
+        """The layer's own fetch follows it on the branch, so joining that joins both."""
+        ahead, self.running = self.running, None
+        return ahead if ahead and ahead.layer == layer else None
 
 
 @dataclass(frozen=True, eq=False)
 class CudaExpertCache(ExpertCache):
     places: Sequence[LayerSlots]
     complete: set[int]  # layers that were preloaded whole into a pool that never evicts: they can't miss
+    lookahead: Lookahead
 
 
 class ExpertLayer:
@@ -56,22 +81,25 @@ class ExpertLayer:
         hits, misses = (take_batch(self._scratch, self._pairs, self._experts) for _ in range(2))
         fetches = take_fetches(self._scratch, self._experts)
         routed = MlpScratch.take(self._scratch, self._pairs, self._width, self._hidden)
+        ahead = self._cache.lookahead.take(self._layer)
 
         def fetch_and_compute() -> None:
-            files.fetch_experts(self._launch, self._place.tensors, self._place.sources, fetches)
+            self._place.source.fetch(fetches, ahead)
             self._compute(misses, x, routed, limit)
 
-        self._look_up(hits, misses, fetches)
+        self._look_up(hits, misses, fetches, ahead)
         join = None if self._layer in self._cache.complete else self._launch.driver.branch(fetch_and_compute)
         of_shared = self._compute_shared(shared, x) if shared else (None, None)
         self._compute(hits, x, routed, limit)
         if join:
             join()
+        if self._rows >= FEWEST_ROWS_AHEAD and self._layer + 1 < len(self._cache.places):
+            self._cache.lookahead.start(self._launch, self._cache, self._layer + 1)
         kernel, grid = instance("combine", self._width, self._used, add), (self._rows, divide_up(self._width, 512))
         arguments = (self._routing.experts, self._routing.weights, routed.wide, routed.scales, *of_shared)
         self._launch("experts", kernel, grid, 128, *arguments, float(scale), out)
 
-    def _look_up(self, hits: Batch, misses: Batch, fetches: tuple[Buffer, Buffer]) -> None:
+    def _look_up(self, hits: Batch, misses: Batch, fetches: tuple[Buffer, Buffer], ahead: Ahead | None) -> None:
         place, board, own = self._place, self._cache.board, slice(self._place.pool_number, None)
         self._launch(
             "experts",
@@ -81,7 +109,15 @@ class ExpertLayer:
             self._routing.experts,
             self._rows,
             self._layer,
-            (board.scores, board.victims[own], board.cursors[own], board.uses, board.counts, board.slot_of, board.filled[own]),
+            (
+                board.scores,
+                board.victims[own],
+                board.cursors[own],
+                board.uses,
+                board.counts,
+                board.slot_of,
+                board.filled[own],
+            ),
             place.pool,
             len(place.pool),
             place.staging,
@@ -89,6 +125,7 @@ class ExpertLayer:
             hits,
             misses,
             *fetches,
+            *((ahead.stop, ahead.turn) if ahead else (None, 0)),
         )
 
     def _compute(self, batch: Batch, x: Buffer, scratch: MlpScratch, limit: float) -> None:

@@ -74,7 +74,7 @@ class Gpu:
         self._card = find_card()
         self.processors = self._card.processors
         self._main = cupy.cuda.Stream(non_blocking=True)
-        self._side = cupy.cuda.Stream(non_blocking=True)
+        self._side = cupy.cuda.Stream(non_blocking=True, priority=-1)  # a fetch needs few blocks, but at once
         self._stream = self._main
         self._forked, self._joined = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
         self._allocations: list[int] = []

@@ -14,7 +14,10 @@ from ds4serve.weights.tensor import QuantType
 
 MOST_NARROW_ROWS = 192
 WIDE_JOB = 64
-WIDE_RING_BYTES = 3 * WIDE_JOB * 320
+WIDE_STAGE_BYTES = WIDE_JOB * 320
+WIDE_EXPERTS = (2, 2, 2)  # tiles for each warp, stages, and blocks for each processor
+TWO_BIT_TYPES = (QuantType.IQ2_XXS, QuantType.Q2_K)
+STREAMED_WARPS, STREAMED_BLOCKS = 4, 4  # in a block, and on a processor
 CODEBOOK_BYTES = 256 * 8 * 16
 
 
@@ -43,17 +46,24 @@ def span_of(rows: int, columns: int) -> int:
 
 @cache
 def tiling_of(run: Run, groups: int, fan: int, store: str, job_size: int) -> Tiling:
-    span, tiles = span_of(run.rows, run.columns), divide_up(run.rows // groups, TILE)
+    span = divide_up(run.columns, STEP) if fan else span_of(run.rows, run.columns)
     shape = instance("Shape", run.type, run.rows // groups, run.columns, groups, span, fan, store)
-    codebook_bytes = CODEBOOK_BYTES if run.type == QuantType.IQ2_XXS else 0
+    tiles, codebook_bytes = divide_up(run.rows // groups, TILE), CODEBOOK_BYTES * (run.type == QuantType.IQ2_XXS)
     if job_size == WIDE_JOB:
-        per_warp = 1 if run.type == QuantType.F16 else 2  # halves take too many registers for two
-        blocks = groups * divide_up(tiles, 8 * per_warp)
-        return Tiling(instance("wide", shape, per_warp), blocks, 256, codebook_bytes + WIDE_RING_BYTES)
+        per_warp, stages, resident = WIDE_EXPERTS if fan and run.type in TWO_BIT_TYPES else (2, 3, 1)
+        if run.type == QuantType.F16:  # halves take too many registers
+            per_warp = 1
+        kernel, blocks = instance("wide", shape, per_warp, stages, resident), groups * divide_up(tiles, 8 * per_warp)
+        return Tiling(kernel, blocks, 256, codebook_bytes + stages * WIDE_STAGE_BYTES)
+    if fan:
+        kernel = instance("streamed", shape, STREAMED_WARPS, STREAMED_BLOCKS)
+        return Tiling(kernel, tiles, 32 * STREAMED_WARPS, codebook_bytes)
     spans, octets = divide_up(run.columns, span * STEP), job_size // 8
     per_block = max(8 // spans, 1)
     warps, blocks = spans * per_block, groups * divide_up(tiles, per_block)
-    return Tiling(instance("narrow", shape, octets, per_block), blocks, 32 * warps, codebook_bytes + warps * octets * 512)
+    return Tiling(
+        instance("narrow", shape, octets, per_block), blocks, 32 * warps, codebook_bytes + warps * octets * 512
+    )
 
 
 class Products:
@@ -78,11 +88,19 @@ class Products:
         tiling = tiling_of(run, 1, fan, "SET", job_size)
         blocks = most_jobs * tiling.blocks_per_job
         if job_size == NARROW_JOB:  # its blocks loop over the jobs, so no more are needed than run at once
-            blocks = min(blocks, self._launch.driver.processors * (1024 // tiling.threads))
+            blocks = min(blocks, self._launch.driver.processors * STREAMED_BLOCKS)
         self._run(tiling, blocks, 0, run, x, out, batch, 1.0)
 
     def _run(
-        self, tiling: Tiling, blocks: int, base: int, run: Run, x: Buffer, out: Buffer, batch: Batch | None, scale: float
+        self,
+        tiling: Tiling,
+        blocks: int,
+        base: int,
+        run: Run,
+        x: Buffer,
+        out: Buffer,
+        batch: Batch | None,
+        scale: float,
     ) -> None:
         weights = Buffer(base + run.offset, (1,), np.dtype(np.uint8), 1)
         shape = (weights, self._codebook, x, out, batch or (None, None, None), len(x), run.first_row, float(scale))

@@ -141,7 +141,7 @@ inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
-inline float __fdividef(float a, float b) { return a / b; }
+inline float quick_inverse(float x) { return 1 / x; }
 inline float __expf(float x) { return expf(x); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline void sincospif(float x, float* s, float* c) { *s = sin(x * 3.141592653589793), *c = cos(x * 3.141592653589793); }
@@ -182,6 +182,7 @@ inline void await_previous() {}
 inline unsigned char* dynamic_shared() { return emulator::shared; }
 inline void prefetch(const void*, int) {}
 inline uint4 load_once(const void* address) { return *(const uint4*)address; }
+inline uint4 load_past_l1(const void* address) { return *(const uint4*)address; }
 inline void copy_async(void* shared, const void* global) { *(uint4*)shared = *(const uint4*)global; }
 inline void commit_copies() {}
 template <int PENDING> void await_copies() {}

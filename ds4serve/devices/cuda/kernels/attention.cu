@@ -5,17 +5,19 @@
 // A block for each row.
 template <int HEADS, int KV_HEADS, int DIM, int PAIRS, int PAGE>
 __global__ void rope_store(View<float> qkv, View<float> frequencies, View<half> keys, View<half> values, Rows rows) {
-  begin();
-  int row = blockIdx.x, position = rows.positions(row);
+  let_next_start();
+  int row = blockIdx.x, position = rows.positions(row), slot = rows.slots(row);
+  Rope<PAIRS> rope(position, frequencies);
+  await_previous();
   if (position < 0) return;
   for (int column = 4 * threadIdx.x; column < (HEADS + 2 * KV_HEADS) * DIM; column += 4 * blockDim.x) {
     int kv_head = column / DIM - HEADS, within = column % DIM;
     Four v = four(qkv[row] + column);
-    if (kv_head < KV_HEADS) rope<DIM, PAIRS>(v.v, within, position, frequencies.data);
+    if (kv_head < KV_HEADS) rope.template turn<DIM>(v.v, within);
     if (kv_head < 0) {
       four(qkv[row] + column) = v;
     } else {
-      half* entry = cached<PAGE, DIM>(kv_head < KV_HEADS ? keys : values, rows.page_table[rows.slots(row)], position);
+      half* entry = cached<PAGE, DIM>(kv_head < KV_HEADS ? keys : values, rows.page_table[slot], position);
       *(uint2*)(entry + kv_head % KV_HEADS * PAGE * DIM + within) = v.halves();
     }
   }

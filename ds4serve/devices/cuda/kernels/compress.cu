@@ -9,12 +9,13 @@ __global__ void window_row(View<float> kv, View<float> weight, float epsilon, Vi
   HeldRow<WIDTH, WIDTH / 4> weights, held;
   let_next_start();
   weights.load(weight.data);
-  await_previous();
   int row = blockIdx.x, position = rows.positions(row), slot = rows.slots(row), column = 4 * threadIdx.x;
+  Rope<PAIRS> rope(position, frequencies);
+  await_previous();
   held.load(kv[row]);
   if (position < 0) return;
   held.normalize(weights, epsilon);
-  uint2 result = as_cached<WIDTH, PAIRS, ROUNDING>(held.parts[0], column, position, frequencies.data);
+  uint2 result = as_cached<WIDTH, ROUNDING>(held.parts[0], column, rope);
   *(uint2*)(fresh[row] + column) = result;
   if (window) *(uint2*)(window[slot] + position % WINDOW * WIDTH + column) = result;
 }
@@ -27,9 +28,10 @@ __global__ void compress(View<float> x, View<float> position_bias, View<float> w
   HeldRow<WIDTH, WIDTH / 4> weights, pooled;
   let_next_start();
   weights.load(weight.data);
-  await_previous();
   int row = blockIdx.x, position = rows.positions(row), first = rows.firsts(row), slot = rows.slots(row);
   int column = 4 * threadIdx.x;
+  Rope<PAIRS> rope(position + 1 - RATIO, frequencies);
+  await_previous();
   if (position < 0) return;
   if (REMEMBER) {
     Four own[2 * WIDE / WIDTH];
@@ -69,6 +71,6 @@ __global__ void compress(View<float> x, View<float> position_bias, View<float> w
 #pragma unroll
   for (int j = 0; j < 4; j++) totals[j] /= sums[j];
   pooled.normalize(weights, epsilon);
-  uint2 result = as_cached<WIDTH, PAIRS, ROUNDING>(totals, column, position + 1 - RATIO, frequencies.data);
+  uint2 result = as_cached<WIDTH, ROUNDING>(totals, column, rope);
   *(uint2*)(cached<PER_PAGE, WIDTH>(cache, rows.page_table[slot], position / RATIO) + column) = result;
 }

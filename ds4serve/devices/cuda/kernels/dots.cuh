@@ -3,6 +3,16 @@
 #pragma once
 #include "reduce.cuh"
 
+// The sum of v[lane % 4] over the warp, in 6 shuffles instead of 20: lanes first trade what they won't keep.
+DEVICE float sum_four(const float (&v)[4]) {
+  auto trade = [](float low, float high, int bit) {
+    return (lane() & bit ? high : low) + __shfl_xor_sync(ALL_LANES, lane() & bit ? low : high, bit);
+  };
+  float first = trade(v[0], v[1], 1), second = trade(v[2], v[3], 1);
+  return across_lanes<32, 4>(trade(first, second, 2), Sum{});
+}
+
+// A warp takes PER_WARP outputs, at most 4.
 template <int PER_WARP>
 struct ChunkDots {
   Four weights[PER_WARP][4];
@@ -29,20 +39,17 @@ struct ChunkDots {
         for (int i = 0; i < 4; i++) inputs[warp()][i][lane()] = x[i];
       }
       __syncthreads();
-#pragma unroll 2
+#pragma unroll 4
       for (int r = 0; r < min(8, rows - first_row); r++) {
-        float dots[PER_WARP] = {};
+        float dots[4] = {};
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           Four x = inputs[r][i][lane()];
 #pragma unroll
           for (int k = 0; k < 4 * PER_WARP; k++) dots[k / 4] = fmaf(weights[k / 4][i][k % 4], x[k % 4], dots[k / 4]);
         }
-#pragma unroll
-        for (int o = 0; o < PER_WARP; o++) {
-          float dot = across_lanes(dots[o], Sum{});
-          if (lane() == 0 && first + o < outputs) sums(first_row + r)[first + o] = dot;
-        }
+        float dot = sum_four(dots);
+        if (lane() < PER_WARP && first + lane() < outputs) sums(first_row + r)[first + lane()] = dot;
       }
       __syncthreads();
     }

@@ -27,11 +27,12 @@ DEVICE int admit(const Board& board, int number, int slots, int& filled, int& cu
 }
 
 // One block, with at least a thread for each expert. It groups the pairs by expert, in jobs of at most `job_size`.
-// Their order within a batch is left to chance, since no result depends on it.
+// Their order within a batch is left to chance, since no result depends on it. If `fetch_ahead` runs, there is a
+// `stop` for it, and an expert is staged in the slot of its own index.
 template <int EXPERTS, int USED, int VICTIMS>
 __global__ void __launch_bounds__(1024)
     look_up(View<int> chosen, int rows, int layer, Board board, View<byte> pool, int slots, View<byte> staging,
-            int job_size, Batch hits, Batch misses, View<int> fetch_count, View<Fetch> fetches) {
+            int job_size, Batch hits, Batch misses, View<int> fetch_count, View<Fetch> fetches, View<int> stop, int turn) {
   __shared__ int uses[EXPERTS], sizes[2][2], hit_count;
   __shared__ int* places[EXPERTS];
   __shared__ byte* addresses[EXPERTS];
@@ -45,6 +46,7 @@ __global__ void __launch_bounds__(1024)
   if (expert < 4) sizes[expert / 2][expert % 2] = 0;
   if (expert == 0) hit_count = 0;
   begin();
+  if (stop && expert == 0) *(volatile int*)stop.data = turn;
   int slot = expert < EXPERTS ? board.slot_of.data[number] : 0;
   __syncthreads();
   each_pair([&](int, int choice) { atomicAdd(&uses[choice], 1); });
@@ -64,7 +66,7 @@ __global__ void __launch_bounds__(1024)
           int newcomer = 32 * word + __ffs(bits) - 1;
           int kept = admit<VICTIMS>(board, layer * EXPERTS + newcomer, slots, filled, cursor, evictions);
           if (kept >= 0) board.slot_of.data[layer * EXPERTS + newcomer] = kept;
-          addresses[newcomer] = kept >= 0 ? pool[kept] : staging[staged++];
+          addresses[newcomer] = kept >= 0 ? pool[kept] : staging[stop ? newcomer : staged++];
           fetches(fetched++) = {addresses[newcomer], newcomer};
         }
       board.filled(0) = filled, board.cursor(0) = cursor, fetch_count(0) = fetched;

@@ -12,17 +12,17 @@ constexpr __host__ __device__ int row_bytes() {
   else return COLUMNS / Block<TYPE>::numbers * Block<TYPE>::bytes;
 }
 
-// Returns where the bytes now lie. Shared memory needs room for 256 more.
-DEVICE const byte* stage(const byte* source, int bytes) {
-  int lead = (unsigned long long)source % 128;
-  __syncthreads();
-  for (int at = 16 * threadIdx.x; at < lead + bytes; at += 16 * blockDim.x)
-    copy_async(dynamic_shared() + at, source - lead + at);
-  commit_copies();
-  await_copies<0>();
-  __syncthreads();
-  return dynamic_shared() + lead;
-}
+// Bytes of the file on their way into shared memory, which needs room for 256 more.
+struct Piece {
+  const byte* source;
+  int bytes;
+
+  DEVICE int lead() const { return (unsigned long long)source % 128; }
+
+  DEVICE void start_copy(byte* stage) const {
+    for (int at = 16 * threadIdx.x; at < lead() + bytes; at += 16 * blockDim.x) copy_async(stage + at, source - lead() + at);
+  }
+};
 
 // A tensor, cut into pieces of 2 to 16 rows.
 template <int TYPE, int ROWS, int COLUMNS>
@@ -34,42 +34,114 @@ struct Tensor {
   static constexpr long long file_bytes = (long long)ROWS * stride;
   static constexpr long long packed_bytes = (long long)divide_up(ROWS, 16) * S::tile_bytes;
 
-  static DEVICE void pack(const byte* source, byte* target, int piece) {
-    int first = piece * piece_rows, present = min(ROWS - first, piece_rows);
-    const byte* rows = stage(source + (long long)min(first, ROWS - 1) * stride, max(present, 0) * stride);
+  const byte* source;
+  byte* target;
+
+  DEVICE Piece piece(int index) const {
+    int first = index * piece_rows;
+    return {source + (long long)min(first, ROWS - 1) * stride, min(max(ROWS - first, 0), piece_rows) * stride};
+  }
+
+  DEVICE void pack(int index, const byte* rows) const {
+    int first = index * piece_rows;
     for (int i = threadIdx.x; i < S::count * 2 * piece_rows; i += blockDim.x) {
       int t = i % 4, row = i / 4 % (piece_rows / 2) * 2, step = i / (2 * piece_rows), group = 4 * step + t;
       S packed = {};
 #pragma unroll
       for (int r = 0; r < 2; r++)
-        if (row + r < present && 32 * group < COLUMNS) S::F::pack(rows + (row + r) * stride, group, packed.rows[r]);
+        if (first + row + r < ROWS && 32 * group < COLUMNS) S::F::pack(rows + (row + r) * stride, group, packed.rows[r]);
       packed.store(target + (long long)(first / 16) * S::tile_bytes, step, (first % 16 + row) / 2 * 4 + t);
     }
   }
 };
 
-template <int TYPE, int ROWS, int COLUMNS>
-__global__ void __launch_bounds__(512) pack_matrix(View<byte> source, View<byte> target) {
-  using T = Tensor<TYPE, ROWS, COLUMNS>;
-  await_previous();
-  for (int piece = blockIdx.x; piece < T::pieces; piece += gridDim.x) T::pack(source.data, target.data, piece);
-}
-
-// A slot holds gate, up and down. The next kernel isn't let start early, since its blocks would fill the GPU and idle.
+// A layer's experts in the file. A slot holds gate, up and down.
 template <int GATE, int UP, int DOWN, int WIDTH, int EXPERT_WIDTH>
-__global__ void __launch_bounds__(512, 2)
-    fetch_experts(View<int> count, View<Fetch> fetches, View<byte> gate, View<byte> up, View<byte> down) {
+struct Experts {
   using G = Tensor<GATE, EXPERT_WIDTH, WIDTH>;
   using U = Tensor<UP, EXPERT_WIDTH, WIDTH>;
   using D = Tensor<DOWN, WIDTH, EXPERT_WIDTH>;
-  constexpr int pieces = G::pieces + U::pieces + D::pieces;
+
+  View<byte> gate, up, down;
+
+  struct One {
+    static constexpr int pieces = G::pieces + U::pieces + D::pieces;
+    G gate;
+    U up;
+    D down;
+
+    template <class Visit>
+    DEVICE auto with_part(int index, Visit visit) const {
+      if (index < G::pieces) return visit(gate, index);
+      return index < G::pieces + U::pieces ? visit(up, index - G::pieces) : visit(down, index - G::pieces - U::pieces);
+    }
+    DEVICE Piece piece(int index) const { return with_part(index, [](auto& part, int i) { return part.piece(i); }); }
+    DEVICE void pack(int index, const byte* rows) const { with_part(index, [&](auto& part, int i) { part.pack(i, rows); }); }
+  };
+
+  DEVICE One one(long long expert, byte* slot) const {
+    return {{gate.data + expert * G::file_bytes, slot},
+            {up.data + expert * U::file_bytes, slot + G::packed_bytes},
+            {down.data + expert * D::file_bytes, slot + G::packed_bytes + U::packed_bytes}};
+  }
+};
+
+// Moves the block's share of the pieces, which is always the same, through a ring of STAGES.
+template <int STAGES, int STAGE_BYTES, class Weights>
+DEVICE void move(const Weights& weights) {
+  auto start = [&](int turn) {
+    if (int index = blockIdx.x + turn * gridDim.x; index < Weights::pieces)
+      weights.piece(index).start_copy(dynamic_shared() + turn % STAGES * STAGE_BYTES);
+    commit_copies();
+  };
+  for (int turn = 0; turn < STAGES; turn++) start(turn);
+  for (int turn = 0, index = blockIdx.x; index < Weights::pieces; turn++, index += gridDim.x) {
+    await_copies<STAGES - 1>();
+    __syncthreads();
+    weights.pack(index, dynamic_shared() + turn % STAGES * STAGE_BYTES + weights.piece(index).lead());
+    __syncthreads();
+    start(turn + STAGES);
+  }
+}
+
+template <class T, int STAGES, int STAGE_BYTES>
+__global__ void __launch_bounds__(512) pack_matrix(View<byte> source, View<byte> target) {
   await_previous();
-  for (int item = blockIdx.x, items = count(0) * pieces; item < items; item += gridDim.x) {
-    auto [slot, expert] = fetches(item / pieces);
-    int piece = item % pieces;
-    if (piece < G::pieces) G::pack(gate.data + expert * G::file_bytes, slot, piece);
-    else if ((piece -= G::pieces) < U::pieces) U::pack(up.data + expert * U::file_bytes, slot + G::packed_bytes, piece);
-    else D::pack(down.data + expert * D::file_bytes, slot + G::packed_bytes + U::packed_bytes, piece - U::pieces);
+  move<STAGES, STAGE_BYTES>(T{source.data, target.data});
+}
+
+// Before a long chunk's router has run, stages the experts that aren't resident, best score first, until the look-up
+// sets `stop` to this turn. Each block marks the experts of which it has moved its share.
+template <class E, int STAGES, int STAGE_BYTES, int EXPERTS>
+__global__ void __launch_bounds__(512, 2)
+    fetch_ahead(E experts, View<float> scores, View<int> slot_of, View<byte> staging, View<int> stop, View<int> marks, int turn) {
+  __shared__ float ranks[EXPERTS];
+  __shared__ short order[EXPERTS];
+  await_previous();
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) ranks[e] = slot_of.data[e] < 0 ? fmaxf(scores.data[e], 0) : -1;
+  __syncthreads();
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
+    int better = 0;
+    for (int other = 0; other < EXPERTS; other++) better += ranks[other] > ranks[e] || (ranks[other] == ranks[e] && other < e);
+    order[better] = e;
+  }
+  for (int i = 0; i < EXPERTS; i++) {
+    if (__syncthreads_or(threadIdx.x == 0 && *(volatile int*)stop.data == turn) || ranks[order[i]] < 0) return;
+    move<STAGES, STAGE_BYTES>(experts.one(order[i], staging[order[i]]));
+    if (threadIdx.x == 0) marks[order[i]][blockIdx.x] = turn;
+  }
+}
+
+// Fetches a layer's misses, apart from what `fetch_ahead` has staged in this turn, if there are marks.
+// The next kernel isn't let start early, since its blocks would fill the GPU and idle.
+template <class E, int STAGES, int STAGE_BYTES>
+__global__ void __launch_bounds__(512, 2)
+    fetch_experts(E experts, View<int> count, View<Fetch> fetches, View<byte> staging, View<int> marks, int turn) {
+  await_previous();
+  for (int i = 0, misses = count(0); i < misses; i++) {
+    auto [slot, expert] = fetches(i);
+    if (!marks || slot != staging[expert] || marks[expert][blockIdx.x] != turn)
+      move<STAGES, STAGE_BYTES>(experts.one(expert, slot));
   }
 }
 
@@ -79,7 +151,12 @@ __global__ void __launch_bounds__(256)
     embed(View<byte> table, View<byte> codebook, View<int> tokens, View<float> out, float scale) {
   constexpr int bytes = row_bytes<TYPE, WIDTH>();
   begin();
-  const byte* row = stage(table.data + (long long)tokens(blockIdx.x) * bytes, bytes);
+  Piece piece = {table.data + (long long)tokens(blockIdx.x) * bytes, bytes};
+  piece.start_copy(dynamic_shared());
+  commit_copies();
+  await_copies<0>();
+  __syncthreads();
+  const byte* row = dynamic_shared() + piece.lead();
   for (int group = threadIdx.x; group < WIDTH / 32; group += blockDim.x) {
     float v[32];
     dequantize<TYPE>(row, group, codebook.data, v);

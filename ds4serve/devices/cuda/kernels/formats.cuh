@@ -187,15 +187,18 @@ struct Step {
 
   Packed<F::vectors> rows[2];
 
+  template <bool ONCE = true>
   DEVICE void load(const byte* tile, int step) {
-    load_vectors(tile, step, 0, F::vectors);
+    load_vectors<ONCE>(tile, step, 0, F::vectors);
     load_scales(tile, step);
   }
 
+  template <bool ONCE>
   DEVICE void load_vectors(const byte* tile, int step, int first, int end) {
 #pragma unroll
     for (int v = first; v < end; v++) {
-      uint4 words = load_once(tile + step * bytes + 512 * v + 16 * lane());
+      const byte* at = tile + step * bytes + 512 * v + 16 * lane();
+      uint4 words = ONCE ? load_once(at) : load_past_l1(at);
       rows[0].words[2 * v] = words.x, rows[0].words[2 * v + 1] = words.y;
       rows[1].words[2 * v] = words.z, rows[1].words[2 * v + 1] = words.w;
     }

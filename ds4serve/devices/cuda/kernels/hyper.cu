@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(256, 2)
   bool inside = column < WIDTH;
   let_next_start();
   ChunkDots<divide_up(OUTPUTS, 8)> dots(0, OUTPUTS, [&](int output, int stream) {
-    return inside ? four(weights[output] + stream * WIDTH + column) : Four{};
+    return inside ? four_once(weights[output] + stream * WIDTH + column) : Four{};
   });
   await_previous();
   auto sums_of = [&](int row) { return sums[row] + 32 * blockIdx.x; };
@@ -43,15 +43,28 @@ __global__ void __launch_bounds__(256, 2)
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-// Lane 4i + j of each 16 holds C_ij.
+// Lane 4i + j of each 16 holds C_ij. The rounds only scale rows and columns, so every lane runs them on those eight
+// factors, with no shuffle in the chain.
 DEVICE float sinkhorn(float c, int rounds, float epsilon) {
   c = expf(c - across_lanes<4>(c, Max{}));
   c = c / across_lanes<4>(c, Sum{}) + epsilon;
-  for (int round = 0; round < rounds; round++) {
-    if (round) c = __fdividef(c, across_lanes<4>(c, Sum{}) + epsilon);
-    c = __fdividef(c, across_lanes<16, 4>(c, Sum{}) + epsilon);
-  }
-  return c;
+  float all[4][4], rows[4] = {1, 1, 1, 1}, columns[4] = {1, 1, 1, 1};
+#pragma unroll
+  for (int k = 0; k < 16; k++) all[k / 4][k % 4] = __shfl_sync(ALL_LANES, c, k);
+  auto normalize = [&](float(&own)[4], const float(&other)[4], bool by_row) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      float sum = 0;
+#pragma unroll
+      for (int j = 0; j < 4; j++) sum = fmaf(by_row ? all[i][j] : all[j][i], other[j], sum);
+      own[i] *= quick_inverse(fmaf(own[i], sum, epsilon));
+    }
+  };
+  normalize(columns, rows, false);
+#pragma unroll 1
+  for (int round = 1; round < rounds; round++) normalize(rows, columns, true), normalize(columns, rows, false);
+  auto pick = [](const float(&v)[4], int i) { return i & 2 ? (i & 1 ? v[3] : v[2]) : (i & 1 ? v[1] : v[0]); };
+  return c * pick(rows, lane() / 4) * pick(columns, lane());
 }
 
 // Block (row, 0) makes the next block's input. Block (row, 1) runs Sinkhorn's long chain beside it, in one warp.

@@ -7,11 +7,13 @@ enum { DIM = 128 };
 // Block (8 heads, row), and a warp for each head.
 template <int HEADS, int PAIRS, int ROUNDING, int RATIO, int TOP_K>
 __global__ void index_queries(View<float> queries, View<float> frequencies, View<half> out, View<int> positions) {
-  begin();
+  let_next_start();
   int row = blockIdx.y, head = 8 * blockIdx.x + warp(), position = positions(row), column = 4 * lane();
+  Rope<PAIRS> rope(position, frequencies);
+  await_previous();
   if (head >= HEADS || (position + 1) / RATIO <= TOP_K) return;
   Four query = four(queries[row] + head * DIM + column);
-  *(uint2*)(out[row] + head * DIM + column) = as_cached<DIM, PAIRS, ROUNDING>(query, column, position, frequencies.data);
+  *(uint2*)(out[row] + head * DIM + column) = as_cached<DIM, ROUNDING>(query, column, rope);
 }
 
 // Block (part, row). A warp holds all the row's queries in registers, and takes 16 keys at a time.
@@ -19,11 +21,12 @@ template <int HEADS, int RATIO, int PER_PAGE, int TOP_K>
 __global__ void __launch_bounds__(128, 2)
     index_scores(View<half> queries, View<float> weights, View<half> keys, View<float> scores, Rows rows) {
   constexpr int TILES = divide_up(HEADS, 16);
-  begin();
+  let_next_start();
   int row = blockIdx.y, count = (rows.positions(row) + 1) / RATIO, g = lane() / 4, t = lane() % 4;
   int first = 16 * (4 * blockIdx.x + warp()), stride = 64 * gridDim.x;
-  if (count <= TOP_K || first >= count) return;
   const int* page_table = rows.page_table[rows.slots(row)];
+  await_previous();
+  if (count <= TOP_K || first >= count) return;
   uint4 next[2][4];
   auto load = [&](int from) {
 #pragma unroll
@@ -68,8 +71,9 @@ __global__ void __launch_bounds__(128, 2)
 // A block for each row.
 template <int RATIO, int TOP_K>
 __global__ void __launch_bounds__(1024) index_choose(View<float> scores, View<int> chosen, View<int> positions) {
-  begin();
+  let_next_start();
   int row = blockIdx.x, count = (positions(row) + 1) / RATIO;
+  await_previous();
   if (count <= TOP_K) {
     for (int i = threadIdx.x; i < TOP_K; i += 1024) chosen[row][i] = i < count ? i : -1;
     return;

@@ -37,12 +37,12 @@ struct Latent {
   DEVICE float* partial(int row, int span, int head) const { return partials[row] + (span * HEADS + head) * (WIDTH + 4); }
 
   // Lets the sink in, turns eight columns back and stores them.
-  DEVICE void finish(int row, int position, int head, int column, Softmax softmax, float (&v)[8]) const {
-    softmax.merge(sinks.data[head], 1);
+  DEVICE void finish(int row, const Rope<PAIRS>& rope, int head, float sink, int column, Softmax softmax, float (&v)[8]) const {
+    softmax.merge(sink, 1);
     float factor = softmax.old_share / softmax.sum;
 #pragma unroll
     for (int i = 0; i < 8; i++) v[i] *= factor;
-    rope<WIDTH, PAIRS>(v, column, -position, frequencies.data);
+    rope.template turn<WIDTH, -1>(v, column);
     *(uint4*)operand_at(out[row], head * WIDTH + column) = halves(v);
   }
 };
@@ -58,8 +58,10 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
   __shared__ const half* addresses[2][SPAN];
   int row = blockIdx.y, g = lane() / 4, t = lane() % 4, column = 64 * warp() + 8 * t;
   auto head_of = [&](int tile, int q) { return (blockIdx.x * TILES + tile) * 16 + 8 * q + g; };
-  begin();
+  let_next_start();
   int position = p.rows.positions(row), first = p.rows.firsts(row), slot = p.rows.slots(row), spans = p.spans(position);
+  Rope<L::pairs> rope(position, p.frequencies);
+  await_previous();
   if (position < 0 || blockIdx.z >= spans) return;
   auto locate = [&](int span, int turn) {
     if (threadIdx.x < SPAN) addresses[turn][threadIdx.x] = p.seen(row, position, first, slot, span * SPAN + threadIdx.x);
@@ -92,7 +94,7 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
         float v[8];
 #pragma unroll
         for (int j = 0; j < 8; j++) v[j] = raw[i / 2][i % 2][2 * c + j / 4][j % 4] * factor;
-        rope<L::width, L::pairs>(v, column + 32 * c, position, p.frequencies.data);
+        rope.template turn<L::width>(v, column + 32 * c);
         queries[i / 2][i % 2][c] = halves(v);
       }
     }
@@ -171,14 +173,17 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
 #pragma unroll
     for (int i = 0; i < TILES * 4; i++)
       if (int head = head_of(i / 4, i / 2 % 2); head < L::heads)
-        p.finish(row, position, head, column + i % 2 * 32, softmax[i / 4][i / 2 % 2], totals[i / 4][i / 2 % 2][i % 2]);
+        p.finish(row, rope, head, p.sinks.data[head], column + i % 2 * 32, softmax[i / 4][i / 2 % 2], totals[i / 4][i / 2 % 2][i % 2]);
 }
 
 // Block (head, row), and a thread for eight columns.
 template <class L>
 __global__ void merge_spans(L p) {
-  begin();
+  let_next_start();
   int head = blockIdx.x, row = blockIdx.y, column = 8 * threadIdx.x, position = p.rows.positions(row);
+  float sink = p.sinks.data[head];
+  Rope<L::pairs> rope(position, p.frequencies);
+  await_previous();
   if (position < 0) return;
   Softmax softmax;
   float totals[8] = {};
@@ -198,5 +203,5 @@ __global__ void merge_spans(L p) {
       for (int j = 0; j < 8; j++) totals[j] = softmax.blend(totals[j], parts[i][j / 4][j % 4]);
     }
   }
-  p.finish(row, position, head, column, softmax, totals);
+  p.finish(row, rope, head, sink, column, softmax, totals);
 }

@@ -2,6 +2,7 @@
 //
 // Columns are cut into spans of whole steps. Each span is summed from zero, and the spans are added in order. So the
 // narrow kernel, which gives each span a warp, and the wide one, which walks through them, give the same bits.
+// An expert is one span: a layer's experts have enough tiles to fill a GPU.
 #include "formats.cuh"
 #include "jobs.cuh"
 
@@ -77,80 +78,124 @@ DEVICE void multiply(float (&sums)[4], const uint4& even_row, const uint4& odd_r
   mma(sums, even_row.z, odd_row.z, even_row.w, odd_row.w, x.z, x.w);
 }
 
-// For few tokens, where memory is the limit. A block takes TILES tiles for 8 * OCTETS tokens, and a warp one span of
-// one tile. Dense weights are on their way before the previous kernel ends.
+// A dense matrix for few tokens, where memory is the limit. A block takes TILES tiles for 8 * OCTETS tokens, and a warp
+// one span of one tile. Its weights are in registers, or on their way to L2, before the previous kernel ends.
 template <class P, int OCTETS, int TILES>
-__global__ void __launch_bounds__(32 * P::spans * TILES, (OCTETS == 1 ? 32 : 16) / (P::spans * TILES)) narrow(P p) {
+__global__ void __launch_bounds__(32 * P::spans * TILES, 16 / (P::spans * TILES)) narrow(P p) {
   using S = typename P::S;
   constexpr int TOKENS = 8 * OCTETS, BLOCKS = divide_up(P::tiles, TILES);
-  constexpr int MOST_AHEAD = S::F::vectors == 1 ? 4 : 8 / S::F::vectors / (S::F::vectors == 2 ? 2 : 1);
-  constexpr int AHEAD = P::span < MOST_AHEAD ? P::span : MOST_AHEAD;  // steps that registers hold
+  constexpr int FITTING = (OCTETS == 1 ? 16 : 8) / S::F::vectors, AHEAD = P::span < FITTING ? P::span : FITTING;
   auto partials = (Four(*)[P::spans][OCTETS][32])(dynamic_shared() + CODEBOOK_BYTES<P::type>);
   int span = warp() % P::spans, own_tile = warp() / P::spans;
   int first_step = span * P::span, steps = S::count % P::span ? min(P::span, S::count - first_step) : P::span;
+  int jobs = OCTETS < 4 ? 1 : p.template job_count<TOKENS>(), block = blockIdx.x / jobs;
+  int group = block / BLOCKS, tile = block % BLOCKS * TILES + own_tile;
+  Job job = p.template job<TOKENS>(blockIdx.x % jobs);
 
   let_next_start();
+  const byte* weights = p.tile(job, group, tile);
+  S held[AHEAD];
+  auto load = [&](int from) {
+#pragma unroll
+    for (int s = 0; s < AHEAD; s++)
+      if (from + s < steps) held[s].load(weights, first_step + from + s);
+  };
+  load(0);
+  if (steps > AHEAD) prefetch(weights + (first_step + AHEAD) * S::bytes, (steps - AHEAD) * S::bytes);
   load_codebook<P::type>(p.codebook);
-  if (P::routed) await_previous();
-  int jobs = p.template job_count<TOKENS>();
-  for (int item = blockIdx.x; item < jobs * BLOCKS * P::groups; item += gridDim.x) {
-    Job job = p.template job<TOKENS>(item % jobs);
-    int group = item / jobs / BLOCKS, tile = item / jobs % BLOCKS * TILES + own_tile;
-    const byte* weights = p.tile(job, group, tile);
-    S held[AHEAD];
-    auto load = [&](int from) {
-#pragma unroll
-      for (int s = 0; s < AHEAD; s++)
-        if (from + s < steps) held[s].load(weights, first_step + from + s);
-    };
-    load(0);
-    if (steps > AHEAD) prefetch(weights + (first_step + AHEAD) * S::bytes, (steps - AHEAD) * S::bytes);
-    if (!P::routed) await_previous();
+  await_previous();
 
-    const uint4* x[OCTETS];
+  const uint4* x[OCTETS];
 #pragma unroll
-    for (int o = 0; o < OCTETS; o++)
-      x[o] = (const uint4*)(p.input(job, group, 8 * o + lane() / 4) + first_step * STEP) + lane() % 4;
-    float sums[OCTETS][4] = {};
+  for (int o = 0; o < OCTETS; o++)
+    x[o] = (const uint4*)(p.input(job, group, 8 * o + lane() / 4) + first_step * STEP) + lane() % 4;
+  float sums[OCTETS][4] = {};
 #pragma unroll 1
-    for (int from = 0; from < steps; from += AHEAD) {
-      if (from) load(from);
+  for (int from = 0; from < steps; from += AHEAD) {
+    if (from) load(from);
 #pragma unroll
-      for (int s = 0; s < AHEAD; s++) {
-        if (from + s >= steps) break;
+    for (int s = 0; s < AHEAD; s++) {
+      if (from + s >= steps) break;
 #pragma unroll
-        for (int c = 0; c < 4; c++) {
-          uint4 even_row = held[s].chunk(0, c), odd_row = held[s].chunk(1, c);
+      for (int c = 0; c < 4; c++) {
+        uint4 even_row = held[s].chunk(0, c), odd_row = held[s].chunk(1, c);
 #pragma unroll
-          for (int o = 0; o < OCTETS; o++) multiply(sums[o], even_row, odd_row, x[o][16 * (from + s) + 4 * c]);
-        }
+        for (int o = 0; o < OCTETS; o++) multiply(sums[o], even_row, odd_row, x[o][16 * (from + s) + 4 * c]);
       }
     }
+  }
 
-    if (item != blockIdx.x) __syncthreads();
 #pragma unroll
-    for (int o = 0; o < OCTETS; o++) partials[own_tile][span][o][lane()] = {sums[o][0], sums[o][1], sums[o][2], sums[o][3]};
-    __syncthreads();
-    for (int o = span; o < OCTETS; o += P::spans) {
-      float total[4] = {};
+  for (int o = 0; o < OCTETS; o++) partials[own_tile][span][o][lane()] = {sums[o][0], sums[o][1], sums[o][2], sums[o][3]};
+  __syncthreads();
+  for (int o = span; o < OCTETS; o += P::spans) {
+    float total[4] = {};
 #pragma unroll
-      for (int s = 0; s < P::spans; s++) {
-        Four partial = partials[own_tile][s][o][lane()];
+    for (int s = 0; s < P::spans; s++) {
+      Four partial = partials[own_tile][s][o][lane()];
 #pragma unroll
-        for (int i = 0; i < 4; i++) total[i] += partial[i];
-      }
-      p.store(job, group, tile, 8 * o, total);
+      for (int i = 0; i < 4; i++) total[i] += partial[i];
     }
+    p.store(job, group, tile, 8 * o, total);
+  }
+}
+
+// Experts for up to 8 tokens each, where unpacking takes about as long as reading. Blocks share the tiles of all jobs
+// evenly, and a warp streams through a tile alone, loading the next steps while it unpacks these.
+template <class P, int WARPS, int RESIDENT_BLOCKS>
+__global__ void __launch_bounds__(32 * WARPS, RESIDENT_BLOCKS) streamed(P p) {
+  using S = typename P::S;
+  constexpr int FITTING = S::F::vectors == 1 ? 4 : S::F::vectors == 8 ? 1 : 2, AHEAD = S::count % FITTING ? 1 : FITTING;
+  constexpr int FAR = 4 * AHEAD;  // steps asked of L2 in advance
+  let_next_start();
+  load_codebook<P::type>(p.codebook);
+  await_previous();
+  int items = p.template job_count<8>() * P::tiles, each = items / gridDim.x, extra = items % gridDim.x;
+  int first = blockIdx.x * each + min(blockIdx.x, extra), end = first + each + (blockIdx.x < extra);
+  for (int item = first + (warp() + WARPS - first % WARPS) % WARPS; item < end; item += WARPS) {
+    Job job = p.template job<8>(item / P::tiles);
+    const byte* weights = p.tile(job, 0, item % P::tiles);
+    S next[AHEAD];
+#pragma unroll
+    for (int s = 0; s < AHEAD; s++) next[s].load(weights, s);
+    if (S::count > AHEAD) prefetch(weights + AHEAD * S::bytes, (min(FAR, S::count) - AHEAD) * S::bytes);
+    if (S::F::head) prefetch(weights + S::count * S::bytes, S::tile_bytes - S::count * S::bytes);
+
+    // Lanes without a token load nothing, which leaves L1's bandwidth to the codebook.
+    const uint4* x = (const uint4*)p.input(job, 0, lane() / 4) + lane() % 4;
+    bool has_token = lane() / 4 < job.count;
+    uint4 tokens[4] = {};
+#pragma unroll
+    for (int c = 0; c < 4; c++)
+      if (has_token) tokens[c] = x[4 * c];
+    float sums[4] = {};
+#pragma unroll 1
+    for (int step = 0; step < S::count; step += AHEAD) {
+      S held[AHEAD];
+      bool more = step + AHEAD < S::count;
+#pragma unroll
+      for (int s = 0; s < AHEAD; s++) held[s] = next[s];
+      if (more)
+#pragma unroll
+        for (int s = 0; s < AHEAD; s++) next[s].load(weights, step + AHEAD + s);
+      if (step + FAR < S::count) prefetch(weights + (step + FAR) * S::bytes, AHEAD * S::bytes);
+#pragma unroll
+      for (int i = 0; i < 4 * AHEAD; i++) {
+        multiply(sums, held[i / 4].chunk(0, i % 4), held[i / 4].chunk(1, i % 4), tokens[i % 4]);
+        if (has_token && (i / 4 + 1 < AHEAD || more)) tokens[i % 4] = x[16 * (step + 1) + 4 * i];
+      }
+    }
+    p.store(job, 0, item % P::tiles, 0, sums);
   }
 }
 
 // For many tokens, where the tensor cores are the limit. Each of 8 warps takes TILES tiles for 64 tokens, so a weight
 // is unpacked once for 8 mmas. The tokens' steps pass through a ring in shared memory, with a stride that puts the two
 // tokens that are read together in different banks.
-template <class P, int TILES>
-__global__ void __launch_bounds__(256, 1) wide(P p) {
+template <class P, int TILES, int STAGES, int RESIDENT_BLOCKS>
+__global__ void __launch_bounds__(256, RESIDENT_BLOCKS) wide(P p) {
   using S = typename P::S;
-  constexpr int TOKENS = 64, STAGES = 3, STRIDE = 20, BLOCKS = divide_up(P::tiles, 8 * TILES);
+  constexpr int TOKENS = 64, STRIDE = 20, BLOCKS = divide_up(P::tiles, 8 * TILES);
   // The next step's weights load during this one. Of wide types, half wait until registers come free.
   constexpr int EARLY = S::F::vectors < 4 ? S::F::vectors : S::F::vectors / 2;
   auto ring = (uint4(*)[TOKENS][STRIDE])(dynamic_shared() + CODEBOOK_BYTES<P::type>);
@@ -175,12 +220,12 @@ __global__ void __launch_bounds__(256, 1) wide(P p) {
   const byte* weights[TILES];
   S next[TILES];
 #pragma unroll
-  for (int t = 0; t < TILES; t++) next[t].load(weights[t] = p.tile(job, group, first_tile + t), 0);
+  for (int t = 0; t < TILES; t++) next[t].template load<false>(weights[t] = p.tile(job, group, first_tile + t), 0);
   load_codebook<P::type>(p.codebook);
 
-  float totals[TILES][8][4] = {};
   auto run = [&](auto octets) {
     constexpr int OCTETS = decltype(octets)::value;
+    float totals[TILES][OCTETS][4] = {};
     for (int first_step = 0; first_step < S::count; first_step += P::span) {
       float sums[TILES][OCTETS][4] = {};
 #pragma unroll 1
@@ -190,7 +235,7 @@ __global__ void __launch_bounds__(256, 1) wide(P p) {
 #pragma unroll
         for (int t = 0; t < TILES; t++) {
           held[t] = next[t];
-          next[t].load_vectors(weights[t], following, 0, EARLY), next[t].load_scales(weights[t], following);
+          next[t].template load_vectors<false>(weights[t], following, 0, EARLY), next[t].load_scales(weights[t], following);
         }
         await_copies<STAGES - 2>();
         __syncthreads();
@@ -201,7 +246,7 @@ __global__ void __launch_bounds__(256, 1) wide(P p) {
 #pragma unroll
           for (int t = 0; t < TILES; t++) {
             rows[t][0] = held[t].chunk(0, c), rows[t][1] = held[t].chunk(1, c);
-            if (c == 1) next[t].load_vectors(weights[t], following, EARLY, S::F::vectors);
+            if (c == 1) next[t].template load_vectors<false>(weights[t], following, EARLY, S::F::vectors);
           }
 #pragma unroll
           for (int o = 0; o < OCTETS; o++) {
@@ -212,17 +257,19 @@ __global__ void __launch_bounds__(256, 1) wide(P p) {
         }
       }
 #pragma unroll
-      for (int i = 0; i < TILES * OCTETS * 4; i++)
-        totals[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+      for (int i = 0; i < TILES * OCTETS * 4; i++) {
+        float &total = totals[i / 4 / OCTETS][i / 4 % OCTETS][i % 4], sum = sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+        total = P::routed ? sum : total + sum;
+      }
     }
+#pragma unroll
+    for (int i = 0; i < OCTETS * TILES; i++)
+      p.store(job, group, first_tile + i % TILES, i / TILES * 8, totals[i % TILES][i / TILES]);
   };
   // Many experts have few tokens, so their loops are compiled for fewer too.
-  if (P::routed && job.count <= 16) run(Constant<2>{});
-  else if (P::routed && job.count <= 32) run(Constant<4>{});
-  else run(Constant<8>{});
-
-#pragma unroll
-  for (int o = 0; o < 8; o++)
-#pragma unroll
-    for (int t = 0; t < TILES; t++) p.store(job, group, first_tile + t, 8 * o, totals[t][o]);
+  if constexpr (P::routed) {
+    if (job.count <= 16) return run(Constant<2>{});
+    if (job.count <= 32) return run(Constant<4>{});
+  }
+  run(Constant<8>{});
 }

@@ -5,7 +5,8 @@
 #define DEVICE __device__ __forceinline__
 
 // On sm_90 and later a kernel may start while those before it still run. Until it has called await_previous() it may
-// read only weights that never change, and may neither write to global memory nor return.
+// read only what no kernel writes (dense weights, and a step's positions and slots), and may neither write to global
+// memory nor return.
 DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -33,8 +34,19 @@ DEVICE void prefetch(const void* address, int bytes) {
 #endif
 }
 
-// For data that is read once, and shouldn't push activations out of L1.
+// For weights that a step reads once. They pass L1 by and leave L2 first, so that code, activations and KV stay there.
 DEVICE uint4 load_once(const void* address) {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address), "l"(policy));
+  return v;
+}
+
+// For weights that other blocks read too.
+DEVICE uint4 load_past_l1(const void* address) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
@@ -89,6 +101,12 @@ DEVICE unsigned pair_multiply(unsigned a, unsigned b) {
 DEVICE unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+// 1 / x, to within a unit of the last place.
+DEVICE float quick_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // (a & mask) ^ b as one instruction, which the compiler doesn't find when two of them are constants.

@@ -2,28 +2,35 @@
 #pragma once
 #include "reduce.cuh"
 
-struct Turn {
-  float sine, cosine;
+// The sines and cosines of one position, which a whole block makes together, before it awaits the previous kernel.
+template <int PAIRS>
+struct Rope {
+  const float2* turns;
 
-  // Whole turns are dropped in double precision, so that an angle of a million radians loses nothing.
-  DEVICE Turn(int position, float frequency) {
-    double turns = (double)(position * frequency) * 0.15915494309189535;
-    sincospif(2 * (float)(turns - rint(turns)), &sine, &cosine);
+  DEVICE Rope(int position, View<float> frequencies) {
+    __shared__ float2 table[PAIRS];
+    for (int pair = threadIdx.x; pair < PAIRS; pair += blockDim.x) {
+      // Whole turns are dropped in double precision, so that an angle of a million radians loses nothing.
+      double whole = (double)(position * frequencies.data[pair]) * 0.15915494309189535;
+      sincospif(2 * (float)(whole - rint(whole)), &table[pair].x, &table[pair].y);
+    }
+    __syncthreads();
+    turns = table;
   }
 
-  DEVICE void apply(float& a, float& b) const {
-    float first = a * cosine - b * sine;
-    b = a * sine + b * cosine, a = first;
+  // Turns those of COUNT numbers from `column` on that are among the row's last 2 * PAIRS; backwards if DIRECTION is -1.
+  template <int WIDTH, int DIRECTION = 1, int COUNT>
+  DEVICE void turn(float (&v)[COUNT], int column) const {
+    if (column + COUNT <= WIDTH - 2 * PAIRS) return;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 2) {
+      int pair = (column + i - WIDTH) / 2 + PAIRS;
+      if (2 * PAIRS % COUNT && pair < 0) continue;
+      float sine = DIRECTION * turns[pair].x, cosine = turns[pair].y, first = v[i];
+      v[i] = first * cosine - v[i + 1] * sine, v[i + 1] = first * sine + v[i + 1] * cosine;
+    }
   }
 };
-
-// Turns those of COUNT numbers from `column` on that are among the row's last 2 * PAIRS.
-template <int WIDTH, int PAIRS, int COUNT>
-DEVICE void rope(float (&v)[COUNT], int column, int position, const float* frequencies) {
-#pragma unroll
-  for (int i = 0; i < COUNT; i += 2)
-    if (int pair = (column + i - WIDTH) / 2 + PAIRS; pair >= 0) Turn(position, frequencies[pair]).apply(v[i], v[i + 1]);
-}
 
 enum Rounding { EXACT, FP8, FP4 };
 
@@ -58,9 +65,9 @@ DEVICE Four hadamard(Four v) {
 }
 
 // Turns and rounds a row, of which each thread of whole warps holds the four numbers at `column`.
-template <int WIDTH, int PAIRS, int ROUNDING>
-DEVICE uint2 as_cached(Four v, int column, int position, const float* frequencies) {
-  rope<WIDTH, PAIRS>(v.v, column, position, frequencies);
+template <int WIDTH, int ROUNDING, int PAIRS>
+DEVICE uint2 as_cached(Four v, int column, const Rope<PAIRS>& rope) {
+  rope.template turn<WIDTH>(v.v, column);
   if constexpr (ROUNDING == FP8) {
     Four rounded = round_block<16, 3, -6>(v, 448, 1e-4f);
     if (column < WIDTH - 2 * PAIRS) v = rounded;

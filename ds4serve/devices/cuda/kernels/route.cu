@@ -4,16 +4,15 @@
 // Block (chunk, rows, 32 experts).
 template <int WIDTH, int EXPERTS>
 __global__ void __launch_bounds__(256, 2) route_dots(View<float> x, View<float> weights, View<float> sums, int rows) {
-  auto part = [](float* row, int i) {
-    int column = 512 * blockIdx.x + 128 * i + 4 * lane();
-    return column < WIDTH ? four(row + column) : Four{};
-  };
+  auto column = [](int i) { return 512 * blockIdx.x + 128 * i + 4 * lane(); };
   let_next_start();
-  ChunkDots<4> dots(32 * blockIdx.z, EXPERTS, [&](int expert, int i) { return part(weights[expert], i); });
+  ChunkDots<4> dots(32 * blockIdx.z, EXPERTS, [&](int expert, int i) {
+    return column(i) < WIDTH ? four_once(weights[expert] + column(i)) : Four{};
+  });
   await_previous();
   auto load = [&](int row, Four(&held)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) held[i] = part(x[row], i);
+    for (int i = 0; i < 4; i++) held[i] = column(i) < WIDTH ? four(x[row] + column(i)) : Four{};
   };
   dots.run(rows, load, [&](int row) { return sums[row] + EXPERTS * blockIdx.x; });
 }
@@ -29,8 +28,8 @@ __global__ void route_choose(View<float> sums, View<float> bias, View<int> by_to
   int row = blockIdx.x, expert = threadIdx.x;
   let_next_start();
   float own_bias = bias && expert < EXPERTS ? bias.data[expert] : 0;
-  await_previous();
   bool padding = rows.positions(row) < 0;
+  await_previous();
   if (by_token && expert < USED) chosen[expert] = by_token[rows.tokens(row)][expert];
   float value = add_chunks<divide_up(WIDTH, 512), EXPERTS>(sums[row] + min(expert, EXPERTS - 1));
   if (!SOFTMAX) value = sqrtf(fmaxf(value, 0) + log1pf(expf(-fabsf(value))));

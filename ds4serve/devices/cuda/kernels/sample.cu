@@ -35,57 +35,60 @@ __device__ __noinline__ Ranked with_noise(float w, float min_p, unsigned long lo
   return ranked(w - logf(-logf(uniform)), token);
 }
 
-// Calls visit(value(token), token) for the thread's tokens, with many loads in flight.
-template <int VOCABULARY, class Value, class Visit>
-DEVICE void each_token(Value value, Visit visit) {
+// Calls visit(z[token], token) for the thread's tokens, with many loads in flight.
+template <int VOCABULARY, class Visit>
+DEVICE void each_token(const float* z, Visit visit) {
 #pragma unroll 1
   for (int first = threadIdx.x; first < VOCABULARY; first += 16 * 1024) {
     float values[16];
 #pragma unroll
-    for (int i = 0; i < 16; i++) values[i] = value(min(first + 1024 * i, VOCABULARY - 1));
+    for (int i = 0; i < 16; i++) values[i] = z[min(first + 1024 * i, VOCABULARY - 1)];
 #pragma unroll
     for (int i = 0; i < 16; i++)
       if (first + 1024 * i < VOCABULARY) visit(values[i], first + 1024 * i);
   }
 }
 
-// The best token that ranks below `bound`.
-template <int VOCABULARY, class Value>
-DEVICE Ranked best_below(Value value, Ranked bound = ~0ull) {
+// The thread's best token that ranks below `bound`.
+template <int VOCABULARY>
+DEVICE Ranked own_best(const float* z, Ranked bound = ~0ull) {
   Ranked best = 0;
-  each_token<VOCABULARY>(value, [&](float z, int token) {
-    if (Ranked own = ranked(z, token); own < bound && own > best) best = own;
+  each_token<VOCABULARY>(z, [&](float v, int token) {
+    if (Ranked own = ranked(v, token); own < bound && own > best) best = own;
   });
-  return across_block<1024>(best, Max{});
+  return best;
 }
 
+// `own` is the best of the thread's tokens.
 template <int VOCABULARY>
-DEVICE int draw_token(const Draw& draw, const float* z, int top) {
+DEVICE int draw_token(const Draw& draw, const float* z, Ranked own) {
+  int top = index_of(across_block<1024>(own, Max{}));
   if (draw.temperature == 0) return top;
-  auto value = [&](int token) { return z[token]; };
   float largest = z[top];
   auto scaled = [&](float v) { return (v - largest) / draw.temperature; };
-  unsigned least = 0;
+  unsigned least = 0, own_key = own >> 32;
+  auto each_kept = [&](auto visit) {
+    if (own_key >= least)
+      each_token<VOCABULARY>(z, [&](float v, int token) {
+        if (ordered(v) >= least) visit(v, token);
+      });
+  };
   if (0 < draw.top_k && draw.top_k < VOCABULARY) {
-    auto counts = [&](auto add) { each_token<VOCABULARY>(value, [&](float v, int) { add(ordered(v), 1); }); };
-    least = find_cut(counts, [&](unsigned) { return unsigned(draw.top_k); }).key;
+    auto top_k = [&](unsigned) { return unsigned(draw.top_k); };
+    // At least k tokens reach the k-th largest of the threads' bests, so most threads need not look again.
+    if (draw.top_k <= 1024) least = find_cut([&](auto add) { add(own_key, 1); }, top_k).key;
+    least = find_cut([&](auto add) { each_kept([&](float v, int) { add(ordered(v), 1); }); }, top_k).key;
   }
   if (draw.top_p < 1) {
     float mass = 0;
-    each_token<VOCABULARY>(value, [&](float v, int) { mass += ordered(v) >= least ? expf(scaled(v)) : 0; });
+    each_kept([&](float v, int) { mass += expf(scaled(v)); });
     float unit = 0x1p31f / across_block<1024>(mass, Sum{});
-    auto masses = [&](auto add) {
-      each_token<VOCABULARY>(value, [&](float v, int) {
-        if (ordered(v) >= least) add(ordered(v), (unsigned)rintf(expf(scaled(v)) * unit));
-      });
-    };
+    auto masses = [&](auto add) { each_kept([&](float v, int) { add(ordered(v), (unsigned)rintf(expf(scaled(v)) * unit)); }); };
     least = find_cut(masses, [&](unsigned total) { return (unsigned)ceil((double)total * draw.top_p); }).key;
   }
   auto key = scramble(scramble(scramble(draw.seed + GOLDEN) + draw.choice + GOLDEN) + draw.position + GOLDEN);
   Ranked best = 0;
-  each_token<VOCABULARY>(value, [&](float v, int token) {
-    if (ordered(v) >= least) best = Max{}(best, with_noise(scaled(v), draw.min_p, key, token));
-  });
+  each_kept([&](float v, int token) { best = Max{}(best, with_noise(scaled(v), draw.min_p, key, token)); });
   best = across_block<1024>(best, Max{});
   return best ? index_of(best) : top;
 }
@@ -99,32 +102,27 @@ __global__ void __launch_bounds__(1024) sample(View<float> all_logits, View<Draw
   if (draw.slot < 0) return;
   Drawn& drawn = results(blockIdx.x);
   const float* logits = all_logits[blockIdx.x];
-  auto logit = [&](int token) { return logits[token]; };
 
   bool broken = false;
-  Ranked best = 0;
-  each_token<VOCABULARY>(logit, [&](float z, int token) {
-    broken |= !(fabsf(z) < INFINITE), best = Max{}(best, ranked(z, token));
+  Ranked own = 0;
+  each_token<VOCABULARY>(logits, [&](float z, int token) {
+    broken |= !(fabsf(z) < INFINITE), own = Max{}(own, ranked(z, token));
   });
-  best = across_block<1024>(best, Max{});
   bool finite = !__syncthreads_or(broken);
 
   int token = finite ? draw.forced : 0;
   if (token < 0) {
-    const float* z = logits;
-    Ranked top = best;
+    float* z = draw.adjusted ? adjusted[blockIdx.x] : all_logits[blockIdx.x];
     if (draw.adjusted) {
-      float* own = adjusted[blockIdx.x];
       for (int i = threadIdx.x; i < VOCABULARY; i += 1024) {
         float v = logits[i] + bias[draw.slot][i];
         int times = seen[draw.slot][i];
         if (times) v = v > 0 ? v / draw.repetition_penalty : v * draw.repetition_penalty;
-        own[i] = times > 1 ? v - (draw.presence_penalty + times / 2 * draw.frequency_penalty) : v;
+        z[i] = times > 1 ? v - (draw.presence_penalty + times / 2 * draw.frequency_penalty) : v;
       }
       __syncthreads();
-      z = own, top = best_below<VOCABULARY>([&](int i) { return own[i]; });
     }
-    token = draw_token<VOCABULARY>(draw, z, index_of(top));
+    token = draw_token<VOCABULARY>(draw, z, draw.adjusted ? own_best<VOCABULARY>(z) : own);
   }
   if (threadIdx.x == 0) {
     drawn.token = token, drawn.finite = finite;
@@ -133,12 +131,13 @@ __global__ void __launch_bounds__(1024) sample(View<float> all_logits, View<Draw
   }
 
   if (!finite || draw.top_logprobs < 0) return;
+  Ranked best = across_block<1024>(own, Max{});
   float largest = logits[index_of(best)], mass = 0;
-  each_token<VOCABULARY>(logit, [&](float z, int) { mass += expf(z - largest); });
+  each_token<VOCABULARY>(logits, [&](float z, int) { mass += expf(z - largest); });
   float log_mass = logf(across_block<1024>(mass, Sum{}));
   if (threadIdx.x == 0) drawn.logprob = logits[token] - largest - log_mass;
   for (int rank = 0; rank < min(draw.top_logprobs, VOCABULARY); rank++) {
-    if (rank) best = best_below<VOCABULARY>(logit, best);
+    if (rank) best = across_block<1024>(own = own == best ? own_best<VOCABULARY>(logits, best) : own, Max{});
     if (threadIdx.x == 0)
       drawn.top_tokens[rank] = index_of(best), drawn.top_logprobs[rank] = logits[index_of(best)] - largest - log_mass;
   }

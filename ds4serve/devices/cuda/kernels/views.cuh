@@ -48,6 +48,11 @@ struct __align__(16) Four {
 
 DEVICE Four& four(float* at) { return *(Four*)at; }
 
+DEVICE Four four_once(const float* at) {
+  uint4 v = load_once(at);
+  return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
+}
+
 DEVICE uint4 halves(const float (&v)[8]) {
   return make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]), make_pair(v[6], v[7]));
 }

@@ -1,0 +1,75 @@
+"""Every kernel compiles, without a GPU, for each generation of cards that we support."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ds4serve.devices.cuda.compiler import KERNELS, compile_kernel
+from ds4serve.errors import DeviceError
+from ds4serve.weights.tensor import MATRIX_TYPES
+from tests.devices.cuda.dry_run import launches_of
+
+pytest.importorskip("cupy")
+
+LEAST_SHARED_BYTES = 99 * 1024  # what a block may have on sm_86, 89 and 120
+
+
+def template_of(instance):
+    return instance.partition("<")[0]
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dry")
+    return launches_of(folder, "deepseek-v4-flash", layers=4) | launches_of(folder, "granite", layers=1)
+
+
+@pytest.fixture(scope="module")
+def samples(launches):
+    """The instance of each template that takes the most shared memory."""
+    by_need = sorted(launches, key=lambda kernel: (launches[kernel].shared_bytes, kernel))
+    return list({template_of(instance): (file, instance) for file, instance in by_need}.values())
+
+
+def test_the_two_models_launch_every_kernel(samples):
+    source = "".join(path.read_text() for path in KERNELS.glob("*.cu"))
+    defined = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
+    assert len(defined) == source.count("__global__")
+    assert {template_of(instance) for _, instance in samples} == set(defined)
+
+
+def compile_all(kernels, capability):
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(kernels, threads.map(lambda kernel: compile_kernel(*kernel, capability), kernels), strict=True))
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+def test_every_kernel_compiles_and_fits_in_shared_memory(launches, samples, capability):
+    for kernel, compiled in compile_all(samples, capability).items():
+        static = re.search(r"(\d+) bytes smem", compiled.log)
+        assert compiled.cubin.startswith(b"\x7fELF")
+        assert "warning" not in compiled.log
+        assert launches[kernel].shared_bytes + (int(static[1]) if static else 0) <= LEAST_SHARED_BYTES, kernel
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+def test_every_type_compiles(capability):
+    kernels = [("fetch", f"pack_matrix<Tensor<{kind.value},16,256>,1,16640>") for kind in MATRIX_TYPES]
+    kernels += [("products", f"narrow<Shape<{kind.value},16,256,1,2,0,SET>,1,8>") for kind in MATRIX_TYPES]
+    assert all(compiled.cubin.startswith(b"\x7fELF") for compiled in compile_all(kernels, capability).values())
+
+
+def test_a_cached_kernel_comes_back_whole_and_a_damaged_one_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    first = compile_kernel("rows", "gather<1>", 90)
+    (stored,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    written = stored.stat().st_ino
+    assert compile_kernel("rows", "gather<1>", 90) == first and stored.stat().st_ino == written
+    stored.write_bytes(stored.read_bytes()[:-100])
+    assert compile_kernel("rows", "gather<1>", 90).cubin == first.cubin
+
+
+def test_a_compile_error_names_the_kernel():
+    with pytest.raises(DeviceError, match="gather<float> doesn't compile for sm_90"):
+        compile_kernel("rows", "gather<float>", 90)

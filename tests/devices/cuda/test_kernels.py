@@ -1,0 +1,83 @@
+"""What only the CUDA back end has: overlapped launches, fetching ahead, and the suite run under other tools."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ds4serve.devices.cuda import experts
+from ds4serve.devices.cuda.device import CudaDevice
+from ds4serve.engine.engine import Engine
+from ds4serve.engine.request import Request, Sampling
+from ds4serve.settings import EngineSettings
+from tests.models.runner import Runner
+
+ROOT = Path(__file__).parents[3]
+EMULATED = "tests.devices.cuda.emulator:open_emulated"
+TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()
+
+
+def open_without_overlap(workload):
+    from ds4serve.devices.cuda.gpu import Gpu
+
+    return CudaDevice(workload, Gpu(overlap=False))
+
+
+@pytest.fixture(params=["tiny_granite", "tiny_deepseek4"])
+def path(request):
+    return request.getfixturevalue(request.param)
+
+
+def logits_of(backend, path, tokens, chunks, slots=None):
+    with Runner(backend, path, len(tokens), kv_rounding=True) as runner:
+        if slots is not None:
+            runner.experts = runner.device.expert_cache(runner.experts.layers, [slots] * len(runner.experts.slots))
+        return runner.logits(tokens, chunks)
+
+
+@pytest.mark.gpu
+def test_overlapped_launches_give_the_bits_of_plain_ones(path):
+    """Cards before Hopper launch plainly."""
+    chunks = [70, 1, 1, 1, 9, 200, 1]
+    plain = logits_of("tests.devices.cuda.test_kernels:open_without_overlap", path, TOKENS, chunks)
+    assert np.array_equal(logits_of("cuda", path, TOKENS, chunks), plain)
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param(EMULATED, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("slots", [0, 11])
+def test_fetching_ahead_changes_nothing(backend, path, slots, monkeypatch):
+    monkeypatch.setattr(experts, "FEWEST_ROWS_AHEAD", 8)
+    chunks, tokens = [9, 1, 12], TOKENS[:22]
+    assert np.array_equal(logits_of(backend, path, tokens, chunks, slots), logits_of(backend, path, tokens, chunks))
+
+
+def generate(path):
+    settings = EngineSettings(device="cuda", ctx=384, batched_session=2, expert_cache="50%", prefill_chunk=256)
+    requests = [Request(str(n), tuple(TOKENS[:n]), 4, Sampling(top_k=9, top_p=0.9), top_logprobs=2) for n in (5, 300)]
+    with Engine(Path(path), settings) as engine:
+        assert [update.finish for update in engine.generate(requests)] == ["length", "length"]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing(path, tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer isn't installed")
+    program = f"from tests.devices.cuda.test_kernels import generate; generate({str(path)!r})"
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-c", program]
+    subprocess.run(command, cwd=ROOT, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_emulated_kernels_pass_the_op_suite():
+    suite = sorted(map(str, (ROOT / "tests/devices").glob("test_*.py")))
+    environment = os.environ | {"DS4SERVE_TEST_BACKENDS": EMULATED}
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *suite], cwd=ROOT, env=environment, check=True)
