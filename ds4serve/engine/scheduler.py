@@ -190,8 +190,8 @@ class Scheduler:
     def _advance(self, piece: Piece, outcome: Outcome) -> Update | None:
         sequence, cached = piece.sequence, piece.sequence.cached_tokens or 0
         if sequence.poisoned:
-            self.totals.non_finite += 1
-            return Update(cached_tokens=cached, finish="error", error=NON_FINITE)
+            self.totals.non_finite += outcome.error is None
+            return Update(cached_tokens=cached, finish="error", error=outcome.error or NON_FINITE)
         if sequence.scores is not None:
             sequence.scores += outcome.scores
         if piece.stop < len(sequence.tokens):

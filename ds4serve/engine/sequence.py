@@ -76,3 +76,4 @@ class Outcome(NamedTuple):
     finite: bool = True
     logprob: Logprob | None = None
     scores: tuple[Logprob, ...] = ()
+    error: str | None = None  # why it isn't finite, if the model isn't at fault
