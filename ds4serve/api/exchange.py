@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from ds4serve.api.errors import ApiError
 from ds4serve.api.job import Event, Job, Usage
+from ds4serve.api.limits import MAX_HELD_VALUES
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -74,6 +75,9 @@ class Exchange(Response):
             async for event in self._events:
                 usage.add(job, event)
                 replies[event.index].append(event)
+                if self._values(usage.completion_tokens) > MAX_HELD_VALUES:
+                    limit = f"{MAX_HELD_VALUES} tokens and alternatives"
+                    raise ApiError(f"the replies have outgrown {limit}: stream them, or ask for less", param="stream")
         except Exception as error:
             raise ApiError.of(error) from None
 
@@ -110,7 +114,10 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": last})
 
     def _is_heavy(self, tokens: int) -> bool:
-        return tokens * (1 + (self._translation.job.top_logprobs or 0)) > _INLINE_VALUES
+        return self._values(tokens) > _INLINE_VALUES
+
+    def _values(self, tokens: int) -> int:
+        return tokens * (1 + (self._translation.job.top_logprobs or 0))
 
 
 async def _unless_client_leaves(respond: Callable[[], Awaitable[None]], receive: Receive) -> None:

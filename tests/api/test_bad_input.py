@@ -148,6 +148,15 @@ def test_tokenizing_stops_at_two_million_tokens(gateway):
     assert "2000000" in refusal(gateway.call(TEXT, {"prompt": ["x" * 700_000] * 3}))["message"]
 
 
+def test_replies_that_are_not_streamed_cannot_fill_the_memory(gateway, monkeypatch):
+    monkeypatch.setattr("ds4serve.api.exchange.MAX_HELD_VALUES", 60)
+    gateway.say("abcd")  # and the end of the sequence
+    fields = {"prompt": "a", "logprobs": 2}
+    assert gateway.json(TEXT, fields | {"n": 4})["usage"]["completion_tokens"] == 20
+    assert refusal(gateway.call(TEXT, fields | {"n": 5}))["param"] == "stream"
+    assert gateway.call(TEXT, fields | {"n": 5, "stream": True}).text.endswith("[DONE]\n\n")
+
+
 def test_a_small_body_cannot_ask_for_a_huge_text(gateway):
     tokens = gateway.vocabulary.tokens
     longest = tokens.index(max(tokens, key=len))
