@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from ds4serve.errors import UserError
 from ds4serve.settings import Section, Shown, parse_size
+from ds4serve.settings.ds4 import ds4_settings
 
 S = TypeVar("S", bound=Section)
 
@@ -74,6 +75,9 @@ def read_settings(section: type[S], arguments: argparse.Namespace) -> S:
             values[name], origins[name] = text, f"{variable_of(name)}={text!r}"
         elif field.default is True and os.environ.get(variable_of(f"no_{name}"), "").lower() not in _OFF:
             values[name] = False  # the variable that is spelt like the flag
+    for name, text, origin in ds4_settings(os.environ, set(values)):
+        if name in section.model_fields:
+            values[name], origins[name] = text, origin
     try:
         return section.model_validate(values)
     except ValidationError as error:

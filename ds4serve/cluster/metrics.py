@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from ds4serve.cluster.meters import BUCKETS_SECONDS, Histogram
 from ds4serve.cluster.report import Report
-from ds4serve.engine.stats import ExpertCounts
+from ds4serve.engine.stats import ExpertCounts, ExpertSlots
 
 PREFIX = "ds4serve_"
 
@@ -33,6 +33,13 @@ _PER_TIER_AND_PHASE: dict[str, tuple[str, Callable[[ExpertCounts], float]]] = {
     "expert_cache_misses_total": ("Experts that a step had to fetch.", lambda c: c.misses),
     "expert_cache_evictions_total": ("Experts that lost their slot.", lambda c: c.evictions),
     "expert_cache_hit_ratio": ("Hits over look-ups, since the start.", lambda c: c.hits / max(c.hits + c.misses, 1)),
+    "expert_read_bytes_total": ("Bytes of experts read from the tier below.", lambda c: c.read_bytes),
+    "expert_stalled_seconds_total": ("Time in which steps could only wait for the disk.", lambda c: c.stalled_seconds),
+}
+
+_PER_TIER: dict[str, tuple[str, Callable[[ExpertSlots], float]]] = {
+    "expert_cache_slots_used": ("Slots that hold an expert.", lambda s: s.used),
+    "expert_cache_slots": ("Slots in all.", lambda s: s.total),
 }
 
 _HISTOGRAMS: dict[str, tuple[str, Callable[[Report], Histogram]]] = {
@@ -71,6 +78,13 @@ class _Service(Collector):
             for report in self.reports:
                 for counts in report.stats.experts:
                     family.add_metric([report.replica, counts.tier, counts.phase], of_counts(counts))
+            yield family
+
+        for name, (text, of_slots) in _PER_TIER.items():
+            family = _family(name, text, "replica", "tier")
+            for report in self.reports:
+                for slots in report.stats.expert_slots:
+                    family.add_metric([report.replica, slots.tier], of_slots(slots))
             yield family
 
         bounds = [*map(str, BUCKETS_SECONDS), "+Inf"]

@@ -11,6 +11,7 @@ from ds4serve.devices.arguments import Matrix, Table
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.experts import ExpertCache, ExpertTensors
 from ds4serve.devices.ops import Ops
+from ds4serve.devices.streaming import Streaming
 from ds4serve.weights.tensor import Tensor
 
 
@@ -41,13 +42,14 @@ class Dimensions:
 
 @dataclass(frozen=True)
 class Workload:
-    """The largest steps that a device will be given."""
+    """The largest steps that a device will be given, and how it is to read experts if it reads them from disk."""
 
     model: Dimensions
     rows: int
     decode_rows: int
     logit_rows: int
     context: int
+    streaming: Streaming = Streaming()
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,15 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Self
 
-from ds4serve.devices.backends import choose, footprint, open_device
+from ds4serve.devices.backends import choose
 from ds4serve.engine.admission import check_request
-from ds4serve.engine.plan import plan_memory
+from ds4serve.engine.loading import load
 from ds4serve.engine.request import Request, Update
-from ds4serve.engine.runner import Launched, Runner
+from ds4serve.engine.runner import Launched
 from ds4serve.engine.scheduler import Scheduler
 from ds4serve.engine.sequence import Sequence
-from ds4serve.engine.startup import this_machine
-from ds4serve.engine.stats import EngineInfo, ExpertCounts, Phase, Stats, Tier
+from ds4serve.engine.stats import EngineInfo, Stats
 from ds4serve.engine.updates import merge
-from ds4serve.engine.warmup import warm_up
 from ds4serve.errors import DeviceError, UserError
 from ds4serve.kv.space import KvSpace
 from ds4serve.models.architectures import architecture_of
@@ -40,7 +38,6 @@ class Engine:
         self._live: dict[str, Sequence] = {}  # the requests that are owed a last update
         self._failure: str | None = None
         self._mail: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # for the engine's thread; None ends it
-        self._lookups: dict[Phase, tuple[int, int, int]] = {"prefill": (0, 0, 0), "decode": (0, 0, 0)}
         ready: Future[EngineInfo] = Future()
         # A CUDA context and stream are current per thread, so one thread makes every call, from the first.
         self._thread = threading.Thread(target=self._run, args=(path, settings, ready), name="engine", daemon=True)
@@ -85,15 +82,12 @@ class Engine:
     def stats(self) -> Stats:
         with self._lock:
             live = list(self._live.values())
-        scheduler, miss_bytes = self._scheduler, self._runner.advisor.miss_bytes
+        scheduler = self._scheduler
         running = sum(sequence in scheduler.running for sequence in live)
-        tier: Tier = "vram" if self.info.device == "cuda" else "ram"
         return Stats(
             **asdict(scheduler.totals),
-            experts=tuple(
-                ExpertCounts(tier, phase, hits, misses, evictions, misses * miss_bytes)
-                for phase, (hits, misses, evictions) in self._lookups.items()
-            ),
+            experts=self._runner.expert_counts(),
+            expert_slots=self._runner.expert_slots(),
             running=running,
             waiting=len(live) - running,
             kv_pages_used=scheduler.space.pool.used,
@@ -127,26 +121,17 @@ class Engine:
         except Exception as error:
             log.error("the engine failed: %s", error, exc_info=not isinstance(error, DeviceError | UserError))
             self._fail(f"the engine failed: {error}")
-        _close_quietly(self._runner.device.close)
+        _close_quietly(self._runner.close)
 
     def _load(self, path: Path, settings: EngineSettings) -> EngineInfo:
         file = ModelFile.open(path)
         architecture = architecture_of(file)
         kind, note = choose(settings.device)
-        self.plan = plan = plan_memory(architecture, settings, footprint(kind), this_machine(kind, file, settings))
-        device = open_device(kind, plan.workload, plan.machine.threads)
-        try:
-            self._runner = Runner(device, architecture, plan, settings.kv_rounding == "model")
-            self._runner.advisor.preload()
-            warm_up(self._runner)
-            if settings.graph:
-                self._runner.record()
-        except BaseException:
-            _close_quietly(device.close)
-            raise
+        self._runner = load(kind, file, architecture, settings)
+        self.plan = plan = self._runner.plan
         self._scheduler = Scheduler(KvSpace(plan.kv), plan.chunk, plan.shared_chunk)
         vocabulary = architecture.dimensions.vocabulary
-        return EngineInfo(kind, note, plan.context, vocabulary, plan.kv.sequences, tuple(plan.lines()))
+        return EngineInfo(kind, note, plan.context, vocabulary, plan.kv.sequences, (*plan.lines(), *self._runner.notes))
 
     def _serve(self) -> None:
         """Launches each step before it reads the last one, so that the device never waits for the host."""
@@ -174,13 +159,7 @@ class Engine:
         return True
 
     def _complete(self, launched: Launched) -> None:
-        step, outcomes = launched.step, launched.outcomes()
-        prompts = None if step.decode else [(piece.stop - piece.start, piece.whole) for piece in step.pieces]
-        hits, misses, evictions = self._runner.advisor.learn(launched.report(), prompts)
-        phase: Phase = "decode" if step.decode else "prefill"
-        so_far = self._lookups[phase]
-        self._lookups[phase] = (so_far[0] + hits, so_far[1] + misses, so_far[2] + evictions)
-        for sequence, update in self._scheduler.complete(step, outcomes):
+        for sequence, update in self._scheduler.complete(launched.step, self._runner.complete(launched)):
             self._emit(sequence, update)
 
     def _emit(self, sequence: Sequence, update: Update) -> None:

@@ -56,7 +56,8 @@ def measure(architecture: Architecture, footprint: Footprint, workload: Workload
     pages, slots = (Arena(Buffer.contiguous(0, (1, 1 << 62), np.uint8)) for _ in range(2))
     architecture.build(Room(memory, pages, slots, workload.rows, workload.logit_rows, kv_rounding=False))
     StepBuffers(memory, workload, architecture.page_tokens)
-    return Measures(memory.weight_bytes, memory.activation_bytes, aligned(pages.used_bytes), aligned(slots.used_bytes))
+    page = aligned(max(pages.used_bytes, 1))  # a model of window layers alone keeps nothing in its pages
+    return Measures(memory.weight_bytes, memory.activation_bytes, page, aligned(slots.used_bytes))
 
 
 class _CountingMemory:

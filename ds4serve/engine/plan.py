@@ -1,11 +1,14 @@
 """Dividing memory, once. A pure function of the model's header, the settings and the machine."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 from ds4serve.devices.backends import Kind
 from ds4serve.devices.device import Footprint, Workload
 from ds4serve.devices.experts import Board, pools_of
+from ds4serve.devices.streaming import Streaming
 from ds4serve.engine.layout import MOST_SNAPSHOTS, Measures, measure
+from ds4serve.engine.reading import check_reading, choose_reading
 from ds4serve.errors import UserError
 from ds4serve.kv.space import KvShape
 from ds4serve.models.model import Architecture
@@ -16,6 +19,7 @@ LONG_CONTEXT = 131072  # what agents expect; experts give way for this much KV
 SHORTEST_CHUNK = 32
 FEWEST_SNAPSHOTS = 4
 HOST_MARGIN_BYTES = GIB  # RAM that a pinned model file must leave
+SHRUNK_SHARE = 3 / 4  # of the expert cache, after an allocation has failed
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ DEFAULTS: dict[Kind, Defaults] = {
     "cpu": Defaults(256, 64, 32, 512 * MIB, 1 / 8),
     "reference": Defaults(256, 64, 32, 512 * MIB, 1 / 8),
 }
+STREAMING_DEFAULTS = replace(DEFAULTS["cpu"], chunk=1024, shared_chunk=256)  # each chunk is a pass over the disk
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Machine:
     threads: int = 1
     pinned_bytes: int = 0  # on CUDA, the model file, which is pinned in RAM where it lies
     pinnable_bytes: int | None = None  # the RAM that there is for it, if known
+    file_in_ram: bool = False  # the model lies in tmpfs
+    direct_reads: bool = True  # its file system allows O_DIRECT
 
 
 @dataclass(frozen=True)
@@ -56,10 +63,11 @@ class Plan:
     expert_slots: tuple[int, ...]  # of each pool
     expert_count: int
     expert_bytes: int
-    experts_capped: bool  # --expert-cache asked for more
+    experts_capped: str | None  # the flag that asked for more
     scratch_bytes: int  # activations too
     staging_bytes: int
     reserve_bytes: int
+    reading: str = ""  # how misses are read, and why
 
     @property
     def context(self) -> int:
@@ -85,11 +93,12 @@ class Plan:
     def lines(self) -> list[str]:
         machine, kv, slots = self.machine, self.kv, sum(self.expert_slots)
         experts = f"{slots:,} of {self.expert_count:,} experts ({slots / self.expert_count:.1%})"
+        capped = f", {self.experts_capped} capped to fit" if self.experts_capped else ""
         costs = f"128k take {size(self.kv_bytes_for(1 << 17))}, 1M {size(self.kv_bytes_for(1 << 20))}"
         state = f"{kv.sequences} running and {kv.snapshots} snapshots"
         parts = [
             ("dense weights", self.measures.weights, ""),
-            ("expert cache", self.expert_bytes, experts + ", --expert-cache capped to fit" * self.experts_capped),
+            ("expert cache", self.expert_bytes, experts + capped),
             ("expert staging", self.staging_bytes, ""),
             ("KV pages", self.kv_bytes, f"{kv.pages * kv.page_tokens:,} tokens; {costs}"),
             ("sequence state", self.state_slots * self.measures.slot, state),
@@ -108,6 +117,7 @@ class Plan:
                 if nbytes or name == "expert cache"
             ),
             host,
+            *([f"Misses: {self.reading}"] if self.reading and slots < self.expert_count else []),
             f"Context: {self.context:,} tokens, for up to {kv.sequences} sequences at once",
         ]
 
@@ -127,8 +137,30 @@ def plan_memory(architecture: Architecture, settings: EngineSettings, footprint:
             f"but only {size(machine.pinnable_bytes)} is available: use a smaller file, or --device cpu, which reads "
             "experts from disk"
         )
-    planner = _Planner(architecture, settings, footprint, machine)
-    chunk = settings.prefill_chunk or DEFAULTS[machine.kind].chunk
+    if settings.expert_cache is not None and settings.ssd_streaming_cache_experts is not None:
+        raise UserError("--expert-cache and --ssd-streaming-cache-experts both set the cache's size; give only one")
+    check_reading(settings, machine.kind)
+    if machine.kind != "cpu":
+        return _halving(_Planner(architecture, settings, footprint, machine, Streaming()))
+
+    def planned(settings: EngineSettings, experts_fit: bool) -> Plan:
+        streaming, note = choose_reading(settings, machine.file_in_ram, machine.direct_reads, experts_fit)
+        return replace(_halving(_Planner(architecture, settings, footprint, machine, streaming)), reading=note)
+
+    unbounded = settings.model_copy(update={"expert_cache": None, "ssd_streaming_cache_experts": None})
+    roomiest = planned(unbounded, experts_fit=True)
+    return planned(settings, experts_fit=sum(roomiest.expert_slots) == roomiest.expert_count)
+
+
+def shrink(plan: Plan, architecture: Architecture, settings: EngineSettings, footprint: Footprint) -> Plan:
+    """The same plan with a smaller expert cache. Nothing else takes the room."""
+    return _Planner(architecture, settings, footprint, plan.machine, plan.workload.streaming).shrink(plan)
+
+
+def _halving(planner: "_Planner") -> Plan:
+    """Shortens the default chunk until its scratch is modest."""
+    settings, machine = planner.settings, planner.machine
+    chunk = settings.prefill_chunk or planner.defaults.chunk
     while True:
         may_halve = settings.prefill_chunk is None and chunk > SHORTEST_CHUNK
         try:
@@ -142,9 +174,17 @@ def plan_memory(architecture: Architecture, settings: EngineSettings, footprint:
 
 
 class _Planner:
-    def __init__(self, architecture: Architecture, settings: EngineSettings, footprint: Footprint, machine: Machine):
+    def __init__(
+        self,
+        architecture: Architecture,
+        settings: EngineSettings,
+        footprint: Footprint,
+        machine: Machine,
+        streaming: Streaming,
+    ) -> None:
         self.architecture, self.settings, self.footprint, self.machine = architecture, settings, footprint, machine
-        self.defaults = DEFAULTS[machine.kind]
+        self.streaming = streaming
+        self.defaults = STREAMING_DEFAULTS if streaming.direct else DEFAULTS[machine.kind]
         self.context = settings.ctx or architecture.context
         self.memory = "VRAM" if machine.kind == "cuda" else "RAM"
         reserve = max(self.defaults.least_reserve_bytes, int(machine.memory_bytes * self.defaults.reserve_share))
@@ -154,8 +194,13 @@ class _Planner:
         self.pool_experts = [pools.count(pool) * layers[0].count for pool in range(max(pools) + 1)]
         self.slot_bytes = [footprint.slot_bytes(layers[pools.index(pool)]) for pool in range(max(pools) + 1)]
         self.all_expert_bytes = self._bytes_of(self.pool_experts)
-        asked = self.all_expert_bytes
-        self.wanted_expert_bytes = min(settings.expert_cache.bytes_of(asked), asked) if settings.expert_cache else asked
+        self.wanted_slots, self.cache_flag = self.pool_experts, None
+        if settings.expert_cache is not None:
+            budget = min(settings.expert_cache.bytes_of(self.all_expert_bytes), self.all_expert_bytes)
+            self.wanted_slots, self.cache_flag = self._slots(budget), "--expert-cache"
+        elif (count := settings.ssd_streaming_cache_experts) is not None:
+            self.wanted_slots, self.cache_flag = self._counted_slots(count), "--ssd-streaming-cache-experts"
+        self.wanted_expert_bytes = self._bytes_of(self.wanted_slots)
 
     def plan(self, chunk: int) -> Plan:
         """Staging is needed only if some expert has no slot, so the plan without it is tried first."""
@@ -168,12 +213,18 @@ class _Planner:
                     return plan
         return self._fill(self._with_staging(bare))
 
+    def shrink(self, plan: Plan) -> Plan:
+        staged = self._with_staging(plan)
+        slots = self._slots(max(int(plan.expert_bytes * SHRUNK_SHARE) - staged.staging_bytes + plan.staging_bytes, 0))
+        return replace(staged, expert_slots=tuple(slots), expert_bytes=self._bytes_of(slots))
+
     def _bare(self, chunk: int, context: int) -> Plan:
         """A plan without pages, expert slots and staging."""
         architecture, sequences = self.architecture, self.settings.batched_session
         chunk = min(chunk, context * sequences)
         logit_rows = max(self.defaults.logit_rows, sequences)
-        workload = Workload(architecture.dimensions, max(chunk, sequences), sequences, logit_rows, context)
+        rows = max(chunk, sequences)
+        workload = Workload(architecture.dimensions, rows, sequences, logit_rows, context, self.streaming)
         measures = measure(architecture, self.footprint, workload)
         snapshots = None
         if measures.slot:
@@ -190,7 +241,7 @@ class _Planner:
             expert_slots=(),
             expert_count=sum(self.pool_experts),
             expert_bytes=0,
-            experts_capped=False,
+            experts_capped=None,
             scratch_bytes=measures.activations + self.footprint.scratch_bytes(workload) + board,
             staging_bytes=0,
             reserve_bytes=self.reserve_bytes,
@@ -211,14 +262,15 @@ class _Planner:
             plan = self._with_staging(plan) if bare.staging_bytes else plan
         plan = replace(plan, kv=replace(plan.kv, pages=pages))
 
-        asked, budget = self.settings.expert_cache, min(self.wanted_expert_bytes, self._room(plan))
-        slots = self._slots(budget)
-        if asked and (asked.size_bytes or asked.share) and not any(slots):
+        asked, room = self.settings.expert_cache, self._room(plan)
+        slots = self.wanted_slots if self.wanted_expert_bytes <= room else self._slots(room)
+        if not any(slots) and (asked.size_bytes or asked.share if asked else self.settings.ssd_streaming_cache_experts):
+            budget = min(asked.bytes_of(self.all_expert_bytes), room) if asked else room
             raise UserError(
-                f"--expert-cache can't take effect: it gets {size(budget)} of {self.memory}, and one expert takes "
+                f"{self.cache_flag} can't take effect: it gets {size(budget)} of {self.memory}, and one expert takes "
                 f"{size(min(self.slot_bytes))}; give it more, or pass 0"
             )
-        capped = asked is not None and budget < self.wanted_expert_bytes
+        capped = self.cache_flag if self.wanted_expert_bytes > room else None
         return replace(plan, expert_slots=tuple(slots), expert_bytes=self._bytes_of(slots), experts_capped=capped)
 
     def _least_pages(self, bare: Plan) -> int:
@@ -272,6 +324,11 @@ class _Planner:
             if slots[pool] < count and self._bytes_of(slots) + self.slot_bytes[pool] <= budget:
                 slots[pool] += 1
         return slots
+
+    def _counted_slots(self, count: int) -> list[int]:
+        """So many slots in all, the same share of every pool."""
+        ends, total = list(accumulate(self.pool_experts, initial=0)), sum(self.pool_experts)
+        return [min(count, total) * end // total - min(count, total) * start // total for start, end in pairwise(ends)]
 
     def _bytes_of(self, slots: list[int]) -> int:
         return sum(count * nbytes for count, nbytes in zip(slots, self.slot_bytes, strict=True))

@@ -1,9 +1,11 @@
 """Turning a step into calls on a device. A decode step is two writes, one replay and two reads."""
 
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +13,14 @@ from numpy.typing import NDArray
 from ds4serve.devices.arguments import DRAW, Rows
 from ds4serve.devices.buffers import Arena, Buffer
 from ds4serve.devices.device import Device
+from ds4serve.devices.streaming import Reads
 from ds4serve.engine.draws import draw_of, history_of, is_adjusted, outcomes_of, prefill_draws
 from ds4serve.engine.layout import StepBuffers, aligned
 from ds4serve.engine.plan import Plan
 from ds4serve.engine.sequence import Outcome, Piece, Step
+from ds4serve.engine.stats import ExpertCounts, ExpertSlots, Phase, Tier
 from ds4serve.experts.advisor import Advisor
+from ds4serve.experts.hot_list import Saver
 from ds4serve.kv.space import Change, Copy
 from ds4serve.models.model import Architecture, Room
 
@@ -54,9 +59,16 @@ class Launched:
     step: Step
     drawn: Callable[[], NDArray[Any]]
     report: Callable[[], NDArray[np.uint8]]
+    reads: Reads | None = None
 
     def outcomes(self) -> list[Outcome]:
-        return outcomes_of(self.step.pieces, self.drawn())
+        """A piece that lost a row to the disk has failed, whether or not that shows in its logits."""
+        outcomes = outcomes_of(self.step.pieces, self.drawn())
+        if self.reads and self.reads.lost_rows:
+            ends = list(accumulate(piece.stop - piece.start for piece in self.step.pieces))
+            for index in {bisect(ends, row) for row in self.reads.lost_rows} - {len(ends)}:  # but for padding
+                outcomes[index] = Outcome(0, finite=False, error=self.reads.failure)
+        return outcomes
 
 
 class Runner:
@@ -70,6 +82,10 @@ class Runner:
         self.model = architecture.build(room)
         cache = device.expert_cache(architecture.experts, plan.expert_slots)
         self.advisor = Advisor(device, cache, architecture.dimensions.experts_used)
+        self.saver: Saver | None = None  # of the hot list
+        self.notes: list[str] = []  # what loading has to say, besides the plan
+        self._tier: Tier = "vram" if plan.machine.kind == "cuda" else "ram"
+        self._counts = {phase: ExpertCounts(self._tier, phase) for phase in get_args(Phase)}
 
         # Each slot's draw. The extra last one is for padding rows.
         self._draws = np.zeros(workload.decode_rows + 1, DRAW)
@@ -86,7 +102,37 @@ class Runner:
             self._apply(change)
         self.advisor.advise(may_evict=step.decode)
         drawn = self._decode(step.pieces) if step.decode else self._prefill(step.pieces)
-        return Launched(step, self.device.read_later(drawn), self.advisor.ask_report())
+        return Launched(step, self.device.read_later(drawn), self.advisor.ask_report(), self.advisor.end_step())
+
+    def complete(self, launched: Launched) -> list[Outcome]:
+        """Waits for a step. The policy and the counters learn from it."""
+        step, outcomes, reads = launched.step, launched.outcomes(), launched.reads
+        prompts = None if step.decode else [(piece.stop - piece.start, piece.whole) for piece in step.pieces]
+        hits, misses, evictions = self.advisor.learn(launched.report(), prompts)
+        missed_bytes, old = misses * self.advisor.miss_bytes, self._counts["decode" if step.decode else "prefill"]
+        self._counts[old.phase] = ExpertCounts(
+            old.tier,
+            old.phase,
+            old.hits + hits,
+            old.misses + misses,
+            old.evictions + evictions,
+            old.missed_bytes + missed_bytes,
+            old.read_bytes + (reads.nbytes if reads else missed_bytes),
+            old.stalled_seconds + (reads.stalled_seconds if reads else 0),
+        )
+        return outcomes
+
+    def expert_counts(self) -> tuple[ExpertCounts, ...]:
+        """Any thread may ask for these, and for the slots."""
+        return tuple(self._counts.values())
+
+    def expert_slots(self) -> tuple[ExpertSlots, ...]:
+        return (ExpertSlots(self._tier, self.advisor.slots_used, sum(self.plan.expert_slots)),)
+
+    def close(self) -> None:
+        if self.saver:
+            self.saver.close()
+        self.device.close()
 
     def _apply(self, change: Change) -> None:
         if isinstance(change, Copy):

@@ -29,6 +29,15 @@ class ExpertCounts:
     misses: int = 0
     evictions: int = 0
     missed_bytes: int = 0  # misses times the mean size of an expert that can miss
+    read_bytes: int = 0  # from the tier below; where the device doesn't count them, `missed_bytes`
+    stalled_seconds: float = 0.0  # in which a step could only wait for the disk
+
+
+@dataclass(frozen=True)
+class ExpertSlots:
+    tier: Tier
+    used: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -48,3 +57,4 @@ class Stats:
     waiting: int = 0
     kv_pages_used: int = 0  # by running sequences; pages that only the prefix cache keeps count as free
     kv_pages_total: int = 0
+    expert_slots: tuple[ExpertSlots, ...] = ()  # one for each tier

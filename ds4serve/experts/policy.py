@@ -30,6 +30,17 @@ class Policy:
         steps = sum(rows * min(1, PROMPT_STEPS / whole) for rows, whole in pieces)
         self.scores += uses.astype(np.float32) * np.float32(steps / sum(rows for rows, _ in pieces))
 
+    def recall(self, scores: NDArray[np.float32]) -> None:
+        np.maximum(scores, self._floor, out=self.scores)
+
+    def favourites(self, slots: Sequence[int]) -> list[list[int]]:
+        """Each layer's experts among those that score highest in their pool. Unused ones spread evenly."""
+        chosen = np.zeros(self.scores.size, bool)
+        for members, count in zip(self._members, slots, strict=True):
+            numbers = np.flatnonzero(members)
+            chosen[numbers[np.argsort(-self.scores.take(numbers), kind="stable")[:count]]] = True
+        return [np.flatnonzero(layer).tolist() for layer in chosen.reshape(self.scores.shape)]
+
     def victims(self, pool: int, slot_of: NDArray[np.int32], most: int) -> NDArray[np.int32]:
         """The numbers of the pool's resident experts, lowest score first."""
         resident = np.flatnonzero((slot_of.ravel() >= 0) & self._members[pool])
@@ -40,12 +51,3 @@ class Policy:
         if len(keys) > most:
             keys.partition(most)
         return np.sort(keys[:most]).astype(np.int32)
-
-
-def spread(pools: Sequence[int], slots: Sequence[int]) -> list[int]:
-    """Each layer's even share of its pool's slots."""
-    shares = []
-    for layer, pool in enumerate(pools):
-        before, layers = pools[:layer].count(pool), pools.count(pool)
-        shares.append(slots[pool] * (before + 1) // layers - slots[pool] * before // layers)
-    return shares

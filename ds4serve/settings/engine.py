@@ -1,16 +1,20 @@
 """An engine's settings."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ds4serve.settings.values import OptionalBudget, Section, Shown, Size
 
 MAX_BATCHED_SESSION = 64
+NO_HOT_LIST = "none"
 
 
 class EngineSettings(Section):
     """What one engine needs to know besides its model file."""
+
+    keeps_hot_list: ClassVar[bool] = False  # even if none is named
 
     device: Literal["auto", "cuda", "cpu", "reference"] = "auto"
     """Where the model runs. `auto` takes CUDA if it works, else the CPU. `reference` is plain NumPy, and slow."""
@@ -30,6 +34,24 @@ class EngineSettings(Section):
     expert_cache: Annotated[OptionalBudget, Shown("BUDGET", "all that fit")] = None
     """Memory for resident experts: a size like `6GiB`, a share of all experts like `53.5%`, or `0`."""
 
+    ssd_streaming_cache_experts: Annotated[int | None, Shown("N", "all that fit")] = Field(None, ge=0)
+    """The expert cache's size as a number of experts, in place of `--expert-cache`."""
+
+    hot_list: Annotated[str | None, Shown("FILE", "for `serve`, one in the cache folder")] = Field(None, min_length=1)
+    """Where to remember which experts were in use, so that the next start preloads them. `none` keeps no list."""
+
+    ssd_streaming: bool = False
+    """Read missed experts from disk, past the page cache. It turns itself on if they don't fit in RAM. CPU only."""
+
+    expert_read: Literal["auto", "direct", "plain"] = "auto"
+    """How missed experts are read: `direct` with O_DIRECT (CPU only), or `plain` through the page cache."""
+
+    stream_chunk: Annotated[Size | None, Shown("SIZE", "2MiB")] = Field(None, ge=4096, le=1 << 30)
+    """Most bytes in one read from disk, from 4KiB to 1GiB. CPU only."""
+
+    disk_timeout: Annotated[float | None, Shown("SECONDS", "30")] = Field(None, gt=0, le=86400)
+    """How long a step waits for the disk before it fails the requests that need it. CPU only."""
+
     cache_reserve: Annotated[Size | None, Shown("SIZE", "from the memory plan")] = None
     """Device memory to leave free."""
 
@@ -40,7 +62,13 @@ class EngineSettings(Section):
     """`model` rounds cached values to FP8 or FP4 where the model was trained so (DeepSeek V4); `none` doesn't."""
 
     graph: bool = True
-    """Replay each decode step as one recorded graph, instead of launching its kernels one by one."""
+    """Replay each decode step as one recorded graph."""
 
     prefix_cache: bool = True
     """Reuse the KV of earlier requests that began with the same tokens."""
+
+    @field_validator("hot_list")
+    @classmethod
+    def _absolute(cls, name: str | None) -> str | None:
+        """A replica may run in another folder."""
+        return name if name is None or name == NO_HOT_LIST else str(Path(name).absolute())

@@ -11,6 +11,8 @@ from ds4serve.settings.values import Shown
 class Settings(EngineSettings):
     """The engine's settings, and the server's."""
 
+    keeps_hot_list = True
+
     host: Annotated[str, Shown("HOST")] = Field("127.0.0.1", min_length=1)
     """The address to listen on."""
 

@@ -23,11 +23,15 @@ def test_no_flags_give_the_documented_defaults():
 def test_every_flag_reaches_its_setting():
     line = """--host ::1 --port 1 --device cpu --threads 3 --ctx 99 --prefill-chunk 7 --batched-session 64
         --expert-cache 53.5% --cache-reserve 2GB --kv-cache 1.5GiB --kv-rounding none --no-graph --no-prefix-cache
+        --ssd-streaming --ssd-streaming-cache-experts 7 --hot-list /hot --expert-read plain --stream-chunk 1MiB
+        --disk-timeout 0.5
         --served-model-name mine --drain-timeout 2.5"""
     assert dict(settings_of(line)) == {
         **{"host": "::1", "port": 1, "device": "cpu", "threads": 3, "ctx": 99, "prefill_chunk": 7},
         **{"batched_session": 64, "expert_cache": Budget(share=0.535), "cache_reserve": 2_000_000_000},
         **{"kv_cache": 3 << 29, "kv_rounding": "none", "graph": False, "prefix_cache": False},
+        **{"ssd_streaming": True, "ssd_streaming_cache_experts": 7, "hot_list": "/hot", "expert_read": "plain"},
+        **{"stream_chunk": 1 << 20, "disk_timeout": 0.5},
         **{"served_model_name": "mine", "drain_timeout": 2.5},
     }
 

@@ -74,12 +74,13 @@ def test_a_replica_that_cannot_start_gives_one_line(long_model, tmp_path):
 
 @pytest.mark.slow
 def test_a_failed_device_ends_its_streams_and_its_replica(long_model, tmp_path):
-    model = shutil.copy(long_model, tmp_path / "shrinking.gguf")
+    model = shutil.copy(long_model, tmp_path / "overwritten.gguf")
     with serving(tmp_path, model, *FLAGS, "--expert-cache", "0") as server:
         replica = server.replica()
         stream = server.complete([1, 2, 3], 60000, stream=True)
         next(stream)
-        os.truncate(model, 100_000)
+        with model.open("r+b") as file:
+            file.write(bytes(model.stat().st_size))
         with pytest.raises(openai.APIError, match="the engine failed"):
             list(stream)
         eventually(lambda: server.status("/ready") == 503)

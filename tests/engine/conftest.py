@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from ds4serve.devices.backends import open_device
-from ds4serve.engine import engine
+from ds4serve.engine import engine, loading
 from ds4serve.settings import EngineSettings
 from ds4serve.weights.tensor import QuantType
 from tests import tiny_models
@@ -66,7 +66,7 @@ def open_engine(backend):
 
         defaults = {"device": backend if backend in KINDS else "reference", "threads": 1, "ctx": 512}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(engine, "open_device", open_spied)
+            patch.setattr(loading, "open_device", open_spied)
             started = engine.Engine(path, EngineSettings(**defaults | {"prefill_chunk": 96} | settings))
         started.runner = started._runner
         started.spy = started.runner.device

@@ -13,14 +13,15 @@ from ds4serve.bench.synthetic import synthetic_model
 from ds4serve.devices.backends import footprint
 from ds4serve.devices.cuda.card import CONTEXT_BYTES
 from ds4serve.devices.reference.device import ReferenceDevice
-from ds4serve.engine.plan import Machine, plan_memory
+from ds4serve.engine.plan import Machine, plan_memory, shrink
 from ds4serve.engine.runner import Runner
-from ds4serve.engine.startup import preview
+from ds4serve.engine.startup import Share, preview
 from ds4serve.errors import UserError
 from ds4serve.models.architectures import architecture_of
 from ds4serve.settings import EngineSettings
 from ds4serve.weights.file import ModelFile
 from ds4serve.weights.tensor import Tensor
+from tests import tiny_models
 
 MIB, GIB = 1 << 20, 1 << 30
 FLASH, FLASH_EXPERTS = "deepseek-v4-flash", 43 * 256
@@ -40,12 +41,12 @@ def header(shape, experts=None):
     return architecture_of(ModelFile((path,), model.metadata(), tensors)), sum(t.nbytes for t in tensors.values())
 
 
-def plan(shape, gib, kind="cuda", ram_gib=None, experts=None, **flags):
+def plan(shape, gib, kind="cuda", ram_gib=None, experts=None, disk=(), **flags):
     architecture, file_bytes = header(shape, experts)
     if kind == "cuda":
         machine = Machine(kind, int(gib * GIB) - CONTEXT_BYTES, 1, file_bytes, ram_gib and ram_gib * GIB)
     else:
-        machine = Machine(kind, int(gib * GIB))
+        machine = Machine(kind, int(gib * GIB), **dict(disk))
     made = plan_memory(architecture, EngineSettings(**flags), footprint(kind), machine)
     assert made.total_bytes + made.reserve_bytes <= machine.memory_bytes
     assert made.kv.pages * made.kv.page_tokens >= made.context
@@ -100,6 +101,52 @@ def test_each_layout_gets_the_same_share():
     assert plan(FLASH, 80, experts="mixed", expert_cache="50%").expert_slots == (37 * 128, 6 * 128)
 
 
+@pytest.mark.parametrize("kind", ["cuda", "cpu"])
+@pytest.mark.parametrize(("count", "slots"), [(0, (0, 0)), (1, (0, 1)), (4300, (3700, 600)), (4301, (3700, 601))])
+def test_a_count_of_experts_is_shared_among_the_layouts(kind, count, slots):
+    assert plan(FLASH, 80, kind, experts="mixed", ssd_streaming_cache_experts=count).expert_slots == slots
+
+
+@pytest.mark.parametrize(("gib", "capped"), [(128, False), (64, True)])
+def test_ds4s_command_line_works_on_the_cpu(gib, capped):
+    flags = {"ssd_streaming_cache_experts": 7000, "ctx": 32768, "prefill_chunk": 1024, "batched_session": 4}
+    made = plan(FLASH, gib, "cpu", experts="q4", ssd_streaming=True, **flags)
+    assert made.workload.streaming.direct and (made.expert_slots == (7000,)) != capped
+    assert any("--ssd-streaming-cache-experts capped to fit" in line for line in made.lines()) == capped
+
+
+@pytest.mark.parametrize(
+    ("gib", "flags", "direct", "said"),
+    [
+        (64, {}, True, "direct reads, as the experts don't fit in RAM"),
+        (64, {"expert_cache": "10%"}, True, "direct reads, as the experts don't fit in RAM"),
+        (64, {"expert_read": "plain"}, False, "through the page cache, as --expert-read asks"),
+        (64, {"disk": {"direct_reads": False}}, False, "don't fit in RAM; through the page cache, since"),
+        (64, {"ssd_streaming": True, "disk": {"file_in_ram": True}}, False, "lies in RAM"),
+        (128, {"expert_cache": "10%"}, False, "through the page cache"),
+        (128, {"expert_cache": "10%", "ssd_streaming": True}, True, "as --ssd-streaming asks"),
+        (128, {"expert_cache": "10%", "expert_read": "direct"}, True, "as --expert-read asks"),
+    ],
+)
+def test_the_plan_says_how_misses_are_read_and_why(gib, flags, direct, said):
+    made = plan(FLASH, gib, "cpu", **flags)
+    assert made.workload.streaming.direct == direct and 0 < made.staging_bytes <= 256 * MIB
+    assert any(line.startswith("Misses: ") and said in line for line in made.lines())
+
+
+@pytest.mark.parametrize(("shape", "kind"), [(FLASH, "cuda"), ("granite", "cuda"), ("granite", "cpu")])
+def test_shrinking_frees_a_quarter_of_the_cache_even_if_staging_must_be_added(shape, kind):
+    made = plan(shape, 24, kind)
+    smaller = shrink(made, header(shape)[0], EngineSettings(), footprint(kind))
+    assert smaller.staging_bytes and smaller.kv == made.kv
+    assert made.total_bytes - smaller.total_bytes == pytest.approx(made.expert_bytes / 4, rel=0.01)
+
+
+def test_a_model_that_keeps_nothing_in_pages_has_a_plan(tmp_path):
+    file = ModelFile.open(tiny_models.write_deepseek4(tmp_path / "windows.gguf", layers=1, hash_layers=1))
+    assert preview(file, EngineSettings(device="cpu", ctx=256), ram_bytes=4 * GIB).context == 256
+
+
 def test_the_kv_budget_cuts_the_context():
     assert plan("granite", 24, kv_cache="96MiB").context == 96 * MIB // (24 * 2 * 8 * 64 * 2)
 
@@ -121,6 +168,12 @@ def test_without_a_prefix_cache_there_are_no_snapshots():
         (24, {"prefill_chunk": 10**6}, "--prefill-chunk"),
         (24, {"expert_cache": "5892"}, "--expert-cache can't take effect"),
         (24, {"ram_gib": 64}, "pinned in RAM.*64.00 GiB is available"),
+        (24, {"expert_cache": "0", "ssd_streaming_cache_experts": 1}, "both set the cache's size"),
+        (24, {"ssd_streaming": True}, "--ssd-streaming is for streaming from disk, which needs --device cpu"),
+        (24, {"expert_read": "direct"}, "--expert-read direct is for streaming from disk"),
+        (24, {"stream_chunk": "1MiB"}, "--stream-chunk .*is for streaming from disk"),
+        (24, {"kind": "reference", "disk_timeout": 5}, "--disk-timeout is for streaming from disk"),
+        (24, {"kind": "cpu", "expert_read": "direct", "disk": {"direct_reads": False}}, "refuses O_DIRECT"),
     ],
 )
 def test_what_cannot_fit_is_refused_in_one_line_that_names_the_cause(gib, flags, cause):
@@ -174,6 +227,12 @@ def test_the_plan_counts_every_buffer_that_the_engine_allocates(tiny_deepseek4):
     Runner(Counting(), architecture_of(file), made, kv_rounding=True)
     planned = made.total_bytes - made.expert_bytes - footprint("reference").scratch_bytes(made.workload)
     assert 0 <= planned - sum(allocated) < 64 * len(allocated)
+
+
+def test_a_replica_plans_within_its_share(tiny_granite):
+    file, share = ModelFile.open(tiny_granite), Share(vram=0.25, ram_bytes=2 * GIB)
+    assert preview(file, EngineSettings(), 24 * GIB, share=share).machine.memory_bytes == 6 * GIB - CONTEXT_BYTES
+    assert preview(file, EngineSettings(device="cpu"), None, 8 * GIB, share).machine.memory_bytes == 2 * GIB
 
 
 def test_a_named_card_can_be_planned_for_on_any_machine(tiny_granite):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds4serve.experts.policy import Policy, spread
+from ds4serve.experts.policy import Policy
 
 layer_pools = st.lists(st.integers(0, 1), max_size=5).map(lambda rest: [0, 1, *rest])
 
@@ -61,7 +61,20 @@ def test_unused_experts_leave_all_layers_alike():
 @settings(deadline=None, derandomize=True)
 @given(layer_pools, st.tuples(st.integers(0, 50), st.integers(0, 50)))
 def test_slots_are_spread_evenly_over_each_pools_layers(pools, slots):
-    shares = spread(pools, slots)
+    slots = [min(count, 8 * pools.count(pool)) for pool, count in enumerate(slots)]
+    shares = [len(experts) for experts in Policy(pools, 8, 2).favourites(slots)]
     for pool in (0, 1):
         own = [share for share, of in zip(shares, pools, strict=True) if of == pool]
         assert sum(own) == slots[pool] and max(own) - min(own) <= 1
+
+
+@settings(deadline=None, derandomize=True)
+@given(layer_pools, st.integers(0, 2**32), st.tuples(st.integers(0, 8), st.integers(0, 8)))
+def test_recalled_scores_fill_each_pool_with_its_best(pools, seed, slots):
+    scores, policy = np.random.default_rng(seed).poisson(1, (len(pools), 8)).astype(np.float32), Policy(pools, 8, 2)
+    policy.recall(scores)
+    chosen = policy.favourites(slots)
+    for pool in (0, 1):
+        layers = [layer for layer, of in enumerate(pools) if of == pool]
+        taken = sorted((scores[layer, expert] for layer in layers for expert in chosen[layer]), reverse=True)
+        assert taken == sorted(scores[layers].ravel(), reverse=True)[: slots[pool]]

@@ -1,5 +1,6 @@
 """The CPU back end. Every call is done when it returns."""
 
+import statistics
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,15 +24,16 @@ from ds4serve.weights.tensor import Tensor
 
 PROBE_SHAPE = (2048, 64 << 10)  # 128 MiB: more than the last cache of a core holds
 PROBE_ROUNDS = 5
+LINK_PROBE_BYTES = 64 << 20  # of each round
 
 
 class CpuDevice:
     def __init__(self, workload: Workload, threads: int, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or instruction_sets()[0]
         scratch = thread_scratch_bytes(workload), shared_scratch_bytes(workload)
-        self._machine, self._heap = Machine(self.instruction_set, max(threads, 1), *scratch), Heap()
-        self._loader, self._ops = Loader(self._machine, self._heap), CpuOps(self._machine)
-        self._expert_layers: Sequence[ExpertTensors] = ()
+        self._streaming = workload.streaming
+        self._machine, self._heap = Machine(self.instruction_set, max(threads, 1), *scratch, self._streaming), Heap()
+        self._loader, self._ops = Loader(self._machine, self._heap, workload), CpuOps(self._machine)
         self._release = weakref.finalize(self, _release, self._machine, self._loader, self._heap)
         self._release.atexit = False  # another thread may still be inside a step then
 
@@ -60,7 +62,6 @@ class CpuDevice:
         return self._loader.table(tensor)
 
     def expert_cache(self, layers: Sequence[ExpertTensors], slots: Sequence[int]) -> ExpertCache:
-        self._expert_layers = layers
         return self._loader.expert_cache(layers, slots)
 
     def preload(self, cache: ExpertCache, layer: int, experts: Sequence[int]) -> None:
@@ -90,24 +91,29 @@ class CpuDevice:
         return lambda: self._machine.run(calls)
 
     def bandwidths(self) -> Bandwidths:
-        """The link is the way from the file, as the system caches it now, into a slot."""
+        """The link is the disk if it is read directly, else the way from the page cache, as it is now, to a slot."""
         heap = Heap()
         probe = heap.buffer(PROBE_SHAPE, np.uint8)
         view(probe)[...] = 1  # unwritten pages would all be one page
         scan = encoding.call("Scan", probe)
         memory = len(probe) * probe.stride / min(self._seconds(scan) for _ in range(PROBE_ROUNDS))
-        if not self._expert_layers:
+        layers = self._loader.expert_layers
+        if not layers:
             return Bandwidths(memory, memory)
-
-        layers = self._expert_layers[:: -(-len(self._expert_layers) // PROBE_ROUNDS)]
-        slot = heap.buffer((1, max(map(CpuFootprint().slot_bytes, layers))), np.uint8)
-        view(slot)[...] = 1
-        sample = [(layer, expert) for layer in layers for expert in range(min(layer.count, PROBE_ROUNDS))]
-        loads = b"".join(self._loader.expert_load(layer, expert, slot.address) for layer, expert in sample)
-        return Bandwidths(memory, sum(layer.expert_bytes for layer, _ in sample) / self._seconds(loads))
+        sample = (layers[i * len(layers) // PROBE_ROUNDS] for i in range(PROBE_ROUNDS))
+        return Bandwidths(memory, statistics.median(map(self._link_speed, sample)))
 
     def close(self) -> None:
         self._release()
+
+    def _link_speed(self, layer: ExpertTensors) -> float:
+        heap, count = Heap(), min(-(-LINK_PROBE_BYTES // layer.expert_bytes), layer.count)
+        slots = heap.buffer((count, CpuFootprint().slot_bytes(layer)), np.uint8)
+        view(slots)[...] = 1
+        placements = [(expert, -1 if self._streaming.direct else expert) for expert in range(count)]
+        start = time.perf_counter()
+        self._loader.read_experts(layer, slots, placements)
+        return count * layer.expert_bytes / (time.perf_counter() - start)
 
     def _seconds(self, calls: bytes) -> float:
         start = time.perf_counter()

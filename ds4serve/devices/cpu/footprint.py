@@ -1,5 +1,6 @@
 """What things cost in the CPU back end's memory."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from ds4serve.devices.arguments import MIX_WIDTH, STREAMS
 from ds4serve.devices.device import Workload
 from ds4serve.devices.experts import ExpertTensors
+from ds4serve.devices.streaming import ALIGNMENT
 from ds4serve.weights.tensor import Tensor
 
 LINE_BYTES = 64
@@ -16,6 +18,7 @@ GROUP, GROUP_BYTES = 32, 80  # native/operand.h
 PANEL, STRIP = 16, 64  # native/panels.h
 SPAN, TILE_ROWS = 64, 24  # native/span.h and native/attention.cpp
 BOOKKEEPING_BYTES = 1 << 20  # lists of tasks and jobs, and padding
+STAGING_BYTES = 256 << 20  # enough reads ahead to keep a disk busy while attention is computed
 
 
 def round_up(size: int, unit: int) -> int:
@@ -29,6 +32,13 @@ def operand_stride(columns: int) -> int:
 def panel_bytes(tensor: Tensor) -> int:
     """Of a matrix, or of one expert's."""
     return round_up(tensor.shape[-2], PANEL) * tensor.row_bytes
+
+
+def staging_shape(layers: Sequence[ExpertTensors], experts_used: int) -> tuple[int, int]:
+    """How many buffers misses pass through, and the bytes of each. See `Reader::room_for` in native/reader.h."""
+    sizes = ([part.nbytes // layer.count for part in layer.parts] for layer in layers)
+    nbytes = max(sum(round_up(size, ALIGNMENT) + ALIGNMENT for size in parts) for parts in sizes)
+    return min(max(STAGING_BYTES // nbytes, experts_used), layers[0].count), nbytes
 
 
 def shared_scratch_bytes(workload: Workload) -> int:
@@ -65,8 +75,7 @@ class CpuFootprint:
         return round_up(sum(map(panel_bytes, layer.parts)), LINE_BYTES)
 
     def staging_bytes(self, layers: Sequence[ExpertTensors], workload: Workload) -> int:
-        """A miss that isn't kept passes through the threads' scratch, a strip at a time."""
-        return 0
+        return math.prod(staging_shape(layers, workload.model.experts_used))
 
     def scratch_bytes(self, workload: Workload) -> int:
         return shared_scratch_bytes(workload) + (os.cpu_count() or 1) * thread_scratch_bytes(workload)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cpu.footprint import LINE_BYTES, round_up
-from ds4serve.errors import DeviceError
+from ds4serve.errors import UserError
 
 REGION_BYTES = 32 << 20  # small buffers share a region, so that they lie in huge pages too
 
@@ -49,7 +49,7 @@ class Heap:
         try:
             region = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
-            raise DeviceError(f"can't take {nbytes / 2**30:.2f} GiB of RAM: {error}") from None
+            raise UserError(f"{nbytes / 2**30:.2f} GiB of RAM can't be had ({error}); raise --cache-reserve") from None
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # a kernel without huge pages
                 region.madvise(mmap.MADV_HUGEPAGE)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ds4serve.devices.codebook import iq2_xxs_grid
+from ds4serve.devices.streaming import Reads, Streaming
 from ds4serve.errors import DeviceError, UserError
 
 FOLDER = Path(__file__).parent
@@ -16,10 +17,22 @@ def instruction_sets() -> list[str]:
     return bytes(_load(PORTABLE).instruction_sets()).decode().split()
 
 
-class Machine:
-    """A pool of threads with their scratch. ctypes lets go of the GIL while they run."""
+class _Reads(ctypes.Structure):
+    _fields_ = (
+        ("nbytes", ctypes.c_int64),
+        ("stalled_seconds", ctypes.c_double),
+        ("lost_count", ctypes.c_int64),
+        ("lost_rows", ctypes.POINTER(ctypes.c_int64)),
+        ("cause", ctypes.c_char_p),
+    )
 
-    def __init__(self, instruction_set: str, threads: int, thread_bytes: int, shared_bytes: int) -> None:
+
+class Machine:
+    """A pool of threads with their scratch, and the readers. ctypes lets go of the GIL while they run."""
+
+    def __init__(
+        self, instruction_set: str, threads: int, thread_bytes: int, shared_bytes: int, streaming: Streaming
+    ) -> None:
         if instruction_set not in instruction_sets():
             raise UserError(f"this processor can't run the {instruction_set} kernels")
         self._library = _load(instruction_set)
@@ -27,7 +40,8 @@ class Machine:
         self._recording: list[bytes] | None = None
         self._failure: str | None = None
         grid, handle = iq2_xxs_grid().tobytes(), ctypes.byref(self._handle)
-        if failure := self._library.open_machine(threads, thread_bytes, shared_bytes, grid, handle):
+        reading = streaming.chunk_bytes, streaming.timeout_seconds
+        if failure := self._library.open_machine(threads, thread_bytes, shared_bytes, grid, *reading, handle):
             raise UserError(f"can't start {threads} CPU threads ({failure.decode()}); lower --threads")
 
     def issue(self, calls: bytes) -> None:
@@ -51,6 +65,15 @@ class Machine:
             self._failure = failure.decode(errors="replace")
             self.check()
 
+    def take_reads(self) -> Reads:
+        self.check()
+        reads = _Reads()
+        self._library.take_reads(self._handle, ctypes.byref(reads))
+        if not reads.lost_count:
+            return Reads(reads.nbytes, reads.stalled_seconds)
+        rows = tuple(sorted(reads.lost_rows[: reads.lost_count]))
+        return Reads(reads.nbytes, reads.stalled_seconds, rows, reads.cause.decode(errors="replace"))
+
     def check(self) -> None:
         if self._failure:
             raise DeviceError(self._failure)
@@ -71,8 +94,9 @@ def _load(instruction_set: str) -> ctypes.CDLL:
         raise UserError(f"the CPU kernels can't be loaded ({error}); run `make build`, or reinstall ds4serve") from None
     pointer, integer, text = ctypes.c_void_p, ctypes.c_int64, ctypes.c_char_p
     library.instruction_sets.restype = library.open_machine.restype = library.run_step.restype = text
-    library.close_machine.restype = None
-    library.open_machine.argtypes = [integer, integer, integer, text, pointer]
+    library.close_machine.restype = library.take_reads.restype = None
+    library.open_machine.argtypes = [integer, integer, integer, text, integer, ctypes.c_double, pointer]
+    library.take_reads.argtypes = [pointer, pointer]
     library.run_step.argtypes = [pointer, text, integer]
     library.close_machine.argtypes = [pointer]
     return library

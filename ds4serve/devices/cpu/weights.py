@@ -1,6 +1,5 @@
 """Getting matrices, tables and experts from their files to the kernels."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,14 +9,16 @@ import numpy as np
 from ds4serve.devices.arguments import Matrix, Mlp, Table
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cpu import encoding
-from ds4serve.devices.cpu.footprint import GROUP, CpuFootprint, panel_bytes
+from ds4serve.devices.cpu.files import OpenFile
+from ds4serve.devices.cpu.footprint import GROUP, CpuFootprint, panel_bytes, staging_shape
 from ds4serve.devices.cpu.heap import Heap, view
 from ds4serve.devices.cpu.library import Machine
-from ds4serve.devices.experts import Board, ExpertCache, ExpertTensors, pools_of
-from ds4serve.errors import DeviceError
+from ds4serve.devices.device import Workload
+from ds4serve.devices.experts import Board, ExpertTensors, pools_of
+from ds4serve.devices.streaming import Reads, StreamedCache
 from ds4serve.weights.tensor import Tensor
 
-WEIGHTS_BYTES = 64  # of the struct
+WEIGHTS_BYTES = 80  # of the struct
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +34,10 @@ class CpuTable(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class CpuExpertCache(ExpertCache):
+class CpuExpertCache(StreamedCache):
     pool_of: tuple[int, ...]  # by layer
     pools: tuple[Buffer, ...]  # each [slots, slot_bytes]
-    encoded: tuple[bytes, ...]  # by layer: the `Board` and `ExpertLayer` structs
+    encoded: tuple[bytes, ...]  # by layer: the `Board` struct, its own `ExpertLayer` and the next one's
 
 
 def shared_expert(mlp: Mlp | None) -> bytes:
@@ -50,11 +51,10 @@ def shared_expert(mlp: Mlp | None) -> bytes:
 
 
 class Loader:
-    """Files are read with pread and never mapped: the process holds no second copy, and a bad read is no crash."""
-
-    def __init__(self, machine: Machine, heap: Heap) -> None:
-        self._machine, self._heap = machine, heap
-        self._files: dict[Path, tuple[Buffer, int]] = {}  # each one's path, for messages, and its descriptor
+    def __init__(self, machine: Machine, heap: Heap, workload: Workload) -> None:
+        self._machine, self._heap, self._workload = machine, heap, workload
+        self._files: dict[Path, OpenFile] = {}
+        self.expert_layers: list[ExpertTensors] = []  # of all caches
 
     def matrix(self, tensors: tuple[Tensor, ...]) -> CpuMatrix:
         addresses = [self._heap.allocate(panel_bytes(tensor)) for tensor in tensors]
@@ -70,6 +70,7 @@ class Loader:
         return CpuMatrix(tensors, self._heap.constant(structs), parts[0] if len(parts) == 1 else b"", halves)
 
     def table(self, tensor: Tensor) -> CpuTable:
+        self._file(tensor).watch(tensor)
         return CpuTable(tensor, self._stored(tensor))
 
     def expert_cache(self, layers: Sequence[ExpertTensors], slots: Sequence[int]) -> CpuExpertCache:
@@ -81,46 +82,58 @@ class Loader:
             self._heap.buffer((count, CpuFootprint().slot_bytes(layers[pool_of.index(pool)])), np.uint8)
             for pool, count in enumerate(slots)
         ]
-        encoded = [
-            encoding.fields(
-                encoding.board(board), i, pool, pools[pool], *(self._stored(p.part(0)) for p in layer.parts)
-            )
-            for i, (layer, pool) in enumerate(zip(layers, pool_of, strict=True))
-        ]
-        return CpuExpertCache(tuple(layers), tuple(slots), board, tuple(pool_of), tuple(pools), tuple(encoded))
+        own = [self._layer(layer, i, pool_of[i], pools[pool_of[i]]) for i, layer in enumerate(layers)]
+        encoded = [encoding.board(board) + this + after for this, after in zip(own, own[1:] + own[-1:], strict=True)]
+        for part in (part for layer in layers for part in layer.parts):
+            self._file(part).watch(part)
+        self.expert_layers += layers
+        self._renew_staging()
+        places = tuple(pool_of), tuple(pools), tuple(encoded)
+        return CpuExpertCache(tuple(layers), tuple(slots), board, self.end_step, *places)
 
     def preload(self, cache: CpuExpertCache, layer: int, experts: Sequence[int]) -> None:
         self._machine.check()
-        pool, loads = cache.pool_of[layer], []
-        slot_of, filled, slots = view(cache.board.slot_of)[layer], view(cache.board.filled), cache.pools[pool]
+        pool, placements = cache.pool_of[layer], []
+        slot_of, filled, slots = view(cache.board.slot_of), view(cache.board.filled), cache.pools[pool]
         for expert in experts:
-            if slot_of[expert] < 0 and (slot := int(filled[pool])) < len(slots):
-                slot_of[expert], filled[pool] = slot, slot + 1
-                loads.append(self.expert_load(cache.layers[layer], expert, slots.address + slot * slots.stride))
-        self._machine.run(b"".join(loads))
+            if slot_of[layer, expert] < 0 and (slot := int(filled[pool])) < len(slots):
+                slot_of[layer, expert], filled[pool] = slot, slot + 1
+                placements.append((expert, slot))
+        self.read_experts(cache.layers[layer], slots, sorted(placements))
+        if slot_of.min() >= 0:
+            self._renew_staging()  # nothing can miss now, and the plan has no room for used buffers
 
-    def expert_load(self, layer: ExpertTensors, expert: int, address: int) -> bytes:
-        """The calls that fill a slot."""
-        calls = []
-        for part in layer.parts:
-            calls.append(encoding.call("Load", self._weights(part.part(int(expert)), address)))
-            address += panel_bytes(part)
-        return b"".join(calls)
+    def read_experts(self, layer: ExpertTensors, slots: Buffer, placements: Sequence[tuple[int, int]]) -> None:
+        """Reads each (expert, slot). One with slot -1 is dropped."""
+        pairs = np.array(placements, np.int32).reshape(-1, 2)
+        listed = Buffer.contiguous(pairs.ctypes.data, pairs.shape, pairs.dtype)
+        self._machine.run(encoding.call("Preload", self._layer(layer, 0, 0, slots), listed))
+        self._machine.take_reads()  # they are no step's
+
+    def end_step(self) -> Reads:
+        reads = self._machine.take_reads()
+        for file in self._files.values():
+            file.check_unchanged()
+        return reads
 
     def close(self) -> None:
         while self._files:
-            _, (_, descriptor) = self._files.popitem()
-            os.close(descriptor)
+            self._files.popitem()[1].close()
+
+    def _renew_staging(self) -> None:
+        shape = staging_shape(self.expert_layers, self._workload.model.experts_used)
+        self._machine.run(encoding.call("Stage", *shape))
+
+    def _layer(self, layer: ExpertTensors, index: int, pool: int, slots: Buffer) -> bytes:
+        return encoding.fields(index, pool, slots, *(self._stored(part.part(0)) for part in layer.parts))
 
     def _weights(self, tensor: Tensor, address: int) -> bytes:
         return encoding.fields(self._stored(tensor), address)
 
     def _stored(self, tensor: Tensor) -> bytes:
+        return encoding.fields(self._file(tensor).source, tensor.offset, tensor.type, *tensor.shape, tensor.row_bytes)
+
+    def _file(self, tensor: Tensor) -> OpenFile:
         if tensor.path not in self._files:
-            name = self._heap.constant(np.frombuffer(os.fsencode(tensor.path) + b"\0", np.uint8))
-            try:
-                self._files[tensor.path] = name, os.open(tensor.path, os.O_RDONLY)
-            except OSError as error:
-                raise DeviceError(f"can't read {tensor.path}: {error.strerror}") from None
-        name, descriptor = self._files[tensor.path]
-        return encoding.fields(name.address, descriptor, tensor.offset, tensor.type, *tensor.shape, tensor.row_bytes)
+            self._files[tensor.path] = OpenFile(tensor.path, self._workload.streaming)
+        return self._files[tensor.path]

@@ -1,12 +1,24 @@
-"""Here `device` and `rig` run on each instruction set that this processor has."""
+"""Here `device` and `rig` run on each instruction set that this processor has.
+
+DS4SERVE_TEST_KERNELS names a folder with another build of the kernels, such as one with sanitizers.
+"""
+
+import os
+from pathlib import Path
 
 import pytest
 
 from ds4serve.devices.checked import CheckedDevice
+from ds4serve.devices.cpu import library
 from ds4serve.devices.cpu.device import CpuDevice
 from ds4serve.devices.cpu.library import instruction_sets
 from ds4serve.devices.device import Workload
-from tests.devices.rig import CONTEXT, ROW_COUNTS
+from ds4serve.devices.reference.device import ReferenceDevice
+from ds4serve.weights.tensor import QuantType
+from tests.devices.cpu.streamed import MODEL
+from tests.devices.rig import CONTEXT, ROW_COUNTS, Rig
+
+library.FOLDER = Path(os.environ.get("DS4SERVE_TEST_KERNELS") or library.FOLDER).absolute()
 
 
 @pytest.fixture(params=["avx2", "portable"])
@@ -26,3 +38,10 @@ def device(backend, workload):
     device = CheckedDevice(CpuDevice(workload, 2, backend))
     yield device
     device.close()
+
+
+@pytest.fixture
+def layers(tmp_path):
+    """Three of one layout, each tensor in a file of its own."""
+    rig = Rig(ReferenceDevice(), "reference", tmp_path)
+    return [rig.experts(MODEL, QuantType.Q8_0) for _ in range(3)]

@@ -38,19 +38,6 @@ def eventually(holds):
     return False
 
 
-@pytest.mark.parametrize("slots", [0, 16])
-def test_a_file_that_shrinks_fails_the_device_for_good(rig, model, slots):
-    layer = rig.experts(model, QuantType.Q8_0)
-    replay = use_experts(rig, model, rig.device.expert_cache([layer], [slots]))
-    data = layer.down.path.read_bytes()
-    os.truncate(layer.down.path, len(data) - 1)
-    with pytest.raises(DeviceError, match=f"{layer.down.path} has been truncated"):
-        replay()
-    layer.down.path.write_bytes(data)
-    with pytest.raises(DeviceError, match="truncated"):
-        replay()
-
-
 def test_resident_experts_need_no_file(rig, model):
     layer = rig.experts(model, QuantType.Q8_0)
     cache = rig.device.expert_cache([layer], [model.experts])
@@ -61,10 +48,13 @@ def test_resident_experts_need_no_file(rig, model):
     assert rig.read(cache.board.counts).tolist() == [model.experts, 0, 0]
 
 
-def test_a_failed_read_names_the_file_and_the_cause(rig, tmp_path):
+def test_a_failed_read_names_the_file_and_the_cause(rig, model, tmp_path):
     table = rig.device.table(replace(rig.tensor(QuantType.F16, 4, 32), path=tmp_path))
-    with pytest.raises(DeviceError, match=f"can't read {tmp_path}: Is a directory"):
-        rig.ops.embed(table, rig.put([0, 1], np.int32), rig.nans(2, 32))
+    cache, out = rig.device.expert_cache([rig.experts(model, QuantType.Q8_0)], [0]), rig.put(np.zeros((2, 32)))
+    rig.ops.embed(table, rig.put([0, 1], np.int32), out)
+    reads = cache.end_step()
+    assert (reads.lost_rows, reads.failure) == ((0, 1), f"can't read {tmp_path}: Is a directory")
+    assert np.isnan(rig.read(out)).all()
 
 
 def test_a_missing_file_is_named(rig, tmp_path):

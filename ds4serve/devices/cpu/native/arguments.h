@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "reader.h"
+
 using byte = unsigned char;
 using Int = int64_t;
 
@@ -24,9 +26,11 @@ struct View {
 
 // Rows of a tensor, where they lie in a file.
 struct Stored {
-  const char* path;
-  Int descriptor, offset;
+  Source source;
+  Int offset;
   Int type, rows, columns, row_bytes;
+
+  Extent extent(Int first, Int count) const { return {source, offset + first * row_bytes, count * row_bytes}; }
 };
 
 // A tensor in memory, laid out as panels.h describes.
@@ -90,6 +94,12 @@ struct ExpertLayer {
   Int index, pool;
   View slots;       // the pool's
   Stored parts[3];  // gate, up and down of the first expert; the others' follow in the file
+
+  Stored part(int which, Int expert) const {
+    Stored stored = parts[which];
+    stored.offset += expert * stored.rows * stored.row_bytes;
+    return stored;
+  }
 };
 
 struct Draw {

@@ -125,9 +125,21 @@ struct Route {
 
 // experts.cpp
 
+struct Stage {
+  Int buffers, buffer_bytes;
+  void run(Machine&) const;
+};
+
+// Fills slots, or throws. An expert with slot -1 is read and dropped, which measures the disk.
+struct Preload {
+  ExpertLayer layer;
+  View placements;  // an expert and its slot in each row
+  void run(Machine&) const;
+};
+
 struct Experts {
   Board board;
-  ExpertLayer layer;
+  ExpertLayer layer, next;  // the last layer is its own next
   Routing routing;
   View x, out;
   double limit;

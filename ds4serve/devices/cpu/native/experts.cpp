@@ -1,7 +1,11 @@
-// The experts of one layer. Tokens are grouped by expert, so each is read once. A miss is read strip by strip, by the
-// very task that multiplies with that strip: into its slot if it is kept, else into the thread's scratch.
+// The experts of one layer. Tokens are grouped by expert, so each is read once. A miss becomes panels strip by strip,
+// in the very task that multiplies with that strip: in its slot if it is kept, else in the thread's scratch. The task
+// copies the strip from the page cache if it is there. Otherwise the readers stage the expert while others compute.
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <numeric>
+#include <span>
 
 #include "board.h"
 #include "calls.h"
@@ -11,22 +15,45 @@
 namespace {
 
 enum Part { GATE, UP, DOWN };
+enum class Origin { memory, page_cache, disk };
+
+// With so many choices for each expert, a step needs most of the next layer too.
+constexpr Int CHOICES_TO_READ_AHEAD = 4;
+constexpr size_t JOBS_BETWEEN_ARRIVALS = 8;
+
+ExpertExtents extents_of(const ExpertLayer& layer, Int expert) {
+  auto whole = [&](Part part) { return layer.part(part, expert).extent(0, layer.parts[part].rows); };
+  return {whole(GATE), whole(UP), whole(DOWN)};
+}
+
+Origin origin_of_miss(const ExpertExtents& extents) {
+  auto cached = [](const Extent& extent) { return extent.source.direct < 0 && Reader::is_cached(extent); };
+  return std::ranges::all_of(extents, cached) ? Origin::page_cache : Origin::disk;
+}
 
 // An expert and the rows that chose it.
 struct Job {
-  Weights parts[3];  // without panels if the expert isn't kept
-  bool in_memory;
-  float limit;
-  Int count;
+  Weights parts[3] = {};  // without panels if the expert isn't kept
+  Origin origin = Origin::memory;
+  float limit = 0;
+  Int count = 0, expert = -1;
+  std::array<const byte*, 3> staged = {};
   int32_t* rows = nullptr;
   View hidden = {}, results = {};  // one row for each of `rows`
+  std::atomic<bool> failed = false;
+  std::string failure = {};
 
-  Strip strip(Part part, Int first, Scratch& scratch) const {
+  Strip strip(Part part, Int first, Reader& reader, Scratch& scratch) const {
     const auto& [stored, kept] = parts[part];
     Int size = std::min<Int>(STRIP, stored.rows - first);
     byte* panels = kept ? kept + first * stored.row_bytes : scratch.take<byte>(STRIP * stored.row_bytes);
-    if (!in_memory) read_panels(stored, first, size, panels, scratch);
+    if (origin == Origin::page_cache) read_panels(reader, stored, first, size, panels, scratch);
+    if (origin == Origin::disk) pack_panels(stored, staged[part] + first * stored.row_bytes, size, panels, scratch);
     return {stored, panels, size};
+  }
+
+  void fail(const std::string& cause) {
+    if (!failed.exchange(true)) failure = cause;
   }
 
   void make_room(Scratch& shared) {
@@ -37,14 +64,18 @@ struct Job {
   }
 };
 
-Job routed_job(const ExpertLayer& layer, Int expert, Placement placement, float limit, Int count) {
-  Job job{{}, placement.hit, limit, count};
+using Jobs = std::deque<Job>;  // a job never moves
+
+Job& add_routed(Jobs& jobs, const ExpertLayer& layer, Int expert, Placement placement, float limit, Int count) {
+  Job& job = jobs.emplace_back();
+  job.origin = placement.hit ? Origin::memory : origin_of_miss(extents_of(layer, expert));
+  job.limit = limit;
+  job.count = count;
+  job.expert = expert;
   byte* panels = placement.slot < 0 ? nullptr : layer.slots.row<byte>(placement.slot);
   for (Part part : {GATE, UP, DOWN}) {
-    Stored stored = layer.parts[part];
-    stored.offset += expert * stored.rows * stored.row_bytes;
-    job.parts[part] = {stored, panels};
-    if (panels) panels += panel_bytes(stored);
+    job.parts[part] = {layer.part(part, expert), panels};
+    if (panels) panels += panel_bytes(layer.parts[part]);
   }
   return job;
 }
@@ -58,15 +89,15 @@ void swiglu(const float* gates, const float* ups, Int count, float limit, float*
   }
 }
 
-void gate_and_up(const Job& job, Int first, const View& x, const Codebook& codebook, Scratch& scratch) {
-  Strip gate = job.strip(GATE, first, scratch), up = job.strip(UP, first, scratch);
+void gate_and_up(const Job& job, Int first, const View& x, Machine& machine, Scratch& scratch) {
+  Strip gate = job.strip(GATE, first, machine.reader, scratch), up = job.strip(UP, first, machine.reader, scratch);
   for (Int start = 0; start < job.count; start += BATCH) {
     Int tokens = std::min<Int>(BATCH, job.count - start);
     OperandRow inputs[BATCH];
     for (Int t = 0; t < tokens; t++) inputs[t] = OperandRow(x, job.rows[start + t]);
     alignas(64) Products gates, ups;
-    multiply(gate, inputs, tokens, codebook, gates);
-    multiply(up, inputs, tokens, codebook, ups);
+    multiply(gate, inputs, tokens, machine.codebook, gates);
+    multiply(up, inputs, tokens, machine.codebook, ups);
     for (Int t = 0; t < tokens; t++) {
       OperandRow hidden(job.hidden, start + t, first);
       swiglu(gates[t], ups[t], gate.rows, job.limit, hidden.floats);
@@ -75,36 +106,124 @@ void gate_and_up(const Job& job, Int first, const View& x, const Codebook& codeb
   }
 }
 
-void down(const Job& job, Int first, const Codebook& codebook, Scratch& scratch) {
-  Strip strip = job.strip(DOWN, first, scratch);
+void down(const Job& job, Int first, Machine& machine, Scratch& scratch) {
+  Strip strip = job.strip(DOWN, first, machine.reader, scratch);
   for (Int start = 0; start < job.count; start += BATCH) {
     Int tokens = std::min<Int>(BATCH, job.count - start);
     OperandRow inputs[BATCH];
     for (Int t = 0; t < tokens; t++) inputs[t] = OperandRow(job.hidden, start + t);
     alignas(64) Products products;
-    multiply(strip, inputs, tokens, codebook, products);
+    multiply(strip, inputs, tokens, machine.codebook, products);
     for (Int t = 0; t < tokens; t++) std::copy_n(products[t], strip.rows, job.results.row(start + t) + first);
   }
 }
 
 // Calls task(job, first row, scratch) for each strip of one part of all jobs.
 template <class Task>
-void for_each_strip(Machine& machine, const Job* jobs, Int count, Part part, Task task) {
-  Int* ends = machine.shared.take<Int>(count);
+void for_each_strip(Machine& machine, std::span<Job* const> jobs, Part part, Task task) {
+  Int* ends = machine.shared.take<Int>(jobs.size());
   Int strips = 0;
-  for (Int i = 0; i < count; i++) ends[i] = strips += divide_up(jobs[i].parts[part].stored.rows, STRIP);
+  for (size_t i = 0; i < jobs.size(); i++) ends[i] = strips += divide_up(jobs[i]->parts[part].stored.rows, STRIP);
   machine.pool.for_each(strips, [&](Int index, Scratch& scratch) {
-    Int i = std::upper_bound(ends, ends + count, index) - ends;
-    task(jobs[i], (index - (i ? ends[i - 1] : 0)) * STRIP, scratch);
+    Int i = std::upper_bound(ends, ends + jobs.size(), index) - ends;
+    try {
+      if (!jobs[i]->failed) task(*jobs[i], (index - (i ? ends[i - 1] : 0)) * STRIP, scratch);
+    } catch (const ReadError& error) {
+      jobs[i]->fail(error.what());
+    }
   });
 }
 
+void compute(Machine& machine, std::span<Job* const> jobs, const View& x) {
+  if (jobs.empty()) return;
+  for_each_strip(machine, jobs, GATE,
+                 [&](const Job& job, Int first, Scratch& scratch) { gate_and_up(job, first, x, machine, scratch); });
+  for_each_strip(machine, jobs, DOWN,
+                 [&](const Job& job, Int first, Scratch& scratch) { down(job, first, machine, scratch); });
+}
+
+void wait_for_disk(Machine& machine) {
+  auto start = std::chrono::steady_clock::now();
+  machine.pool.rest();  // the readers may need the cores
+  machine.staging.wait();
+  machine.stalled_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// What has arrived goes first, since that frees buffers for more reads. The jobs at hand fill the gaps.
+void run_jobs(Machine& machine, Jobs& jobs, const ExpertLayer& layer, std::vector<ExpertExtents> guesses,
+              const View& x) {
+  std::vector<Job*> at_hand;
+  std::vector<Staging::Order> orders;
+  for (Int i = 0; i < Int(jobs.size()); i++) {
+    Job& job = jobs[i];
+    if (job.origin == Origin::disk) {
+      orders.push_back({i, extents_of(layer, job.expert)});
+      continue;
+    }
+    at_hand.push_back(&job);
+    if (job.origin == Origin::memory) continue;
+    for (const Extent& extent : extents_of(layer, job.expert)) machine.cached_bytes += extent.bytes;
+  }
+  machine.staging.order(std::move(orders), std::move(guesses));
+
+  std::span<Job* const> left = at_hand;
+  while (machine.staging.outstanding()) {
+    std::vector<Staging::Arrival> arrivals = machine.staging.collect();
+    std::vector<Job*> arrived;
+    for (const auto& [number, parts, failure] : arrivals) {
+      Job& job = jobs[number];
+      job.staged = parts;
+      if (!failure.empty()) job.fail(failure);
+      if (job.count || job.parts[GATE].panels) arrived.push_back(&job);
+    }
+    if (!arrivals.empty()) {
+      compute(machine, arrived, x);
+    } else if (size_t some = std::min(left.size(), JOBS_BETWEEN_ARRIVALS)) {
+      compute(machine, left.first(some), x);
+      left = left.subspan(some);
+    } else {
+      wait_for_disk(machine);
+    }
+  }
+  machine.staging.collect();  // the last buffers go to guesses
+  compute(machine, left, x);
+}
+
+// A layer's experts that would have to come from the disk, the likeliest first.
+std::vector<ExpertExtents> likely_misses(const Board& board, const ExpertLayer& layer, size_t most) {
+  std::vector<Int> absent;
+  for (Int e = 0; e < board.slot_of.columns; e++) {
+    if (board.slot_of.row<int32_t>(layer.index)[e] < 0) absent.push_back(e);
+  }
+  std::ranges::stable_sort(absent, std::greater(), [&](Int e) { return board.scores.row(layer.index)[e]; });
+  std::vector<ExpertExtents> misses;
+  for (size_t i = 0; i < absent.size() && misses.size() < most; i++) {
+    ExpertExtents extents = extents_of(layer, absent[i]);
+    if (origin_of_miss(extents) == Origin::disk) misses.push_back(extents);
+  }
+  return misses;
+}
+
 }  // namespace
+
+void Stage::run(Machine& machine) const { machine.staging.reserve(buffers, buffer_bytes); }
+
+void Preload::run(Machine& machine) const {
+  Jobs jobs;
+  for (Int i = 0; i < placements.rows; i++) {
+    add_routed(jobs, layer, placements.row<int32_t>(i)[0], {placements.row<int32_t>(i)[1], false}, 0, 0);
+  }
+  run_jobs(machine, jobs, layer, {}, {});
+  for (const Job& job : jobs) {
+    if (job.failed) throw ReadError(job.failure);
+  }
+}
 
 void Experts::run(Machine& machine) const {
   Int experts = board.uses.columns, used = routing.experts.columns;
   auto for_each_choice = [&](auto visit) {
     for (Int row = 0; row < x.rows; row++) {
+      if (machine.losses.has(row)) continue;
       for (Int i = 0; i < used; i++) {
         if (Int expert = routing.experts.row<int32_t>(row)[i]; expert >= 0) visit(row, i, expert);
       }
@@ -114,12 +233,15 @@ void Experts::run(Machine& machine) const {
   std::fill_n(counts, experts, 0);
   for_each_choice([&](Int, Int, Int expert) { counts[expert]++; });
   for (Int e = 0; e < experts; e++) board.uses.row<int32_t>(layer.index)[e] += counts[e];
+  bool read_ahead =
+      next.index != layer.index && std::reduce(counts, counts + experts) >= CHOICES_TO_READ_AHEAD * experts;
 
-  Job *jobs = machine.shared.take<Job>(experts + 1), **job_of = machine.shared.take<Job*>(experts);
-  Int count = 0;
+  Jobs jobs;
+  Job** job_of = machine.shared.take<Job*>(experts);
+  Placer placer(board, layer, machine.vacancies);
   for (Int e = 0; e < experts; e++) {
     if (!counts[e]) continue;
-    job_of[e] = &(jobs[count++] = routed_job(layer, e, Placer(board, layer).place(e), limit, counts[e]));
+    job_of[e] = &add_routed(jobs, layer, e, placer.place(e), limit, counts[e]);
     job_of[e]->make_room(machine.shared);
   }
   const float** results = machine.shared.take<const float*>(x.rows * used);
@@ -131,24 +253,30 @@ void Experts::run(Machine& machine) const {
     results[row * used + i] = job.results.row(place);
   });
   if (has_shared) {
-    Job& job = jobs[count++] = {{shared[GATE], shared[UP], shared[DOWN]}, true, float(shared_limit), x.rows};
+    Job& job = jobs.emplace_back();
+    std::copy_n(shared, 3, job.parts);
+    job.limit = shared_limit;
+    job.count = x.rows;
     job.make_room(machine.shared);
     std::iota(job.rows, job.rows + x.rows, 0);
   }
 
-  for_each_strip(machine, jobs, count, GATE, [&](const Job& job, Int first, Scratch& scratch) {
-    gate_and_up(job, first, x, machine.codebook, scratch);
-  });
-  for_each_strip(machine, jobs, count, DOWN,
-                 [&](const Job& job, Int first, Scratch& scratch) { down(job, first, machine.codebook, scratch); });
+  run_jobs(machine, jobs, layer,
+           read_ahead ? likely_misses(board, next, machine.staging.capacity()) : std::vector<ExpertExtents>(), x);
+  for (const Job& job : jobs) {
+    if (!job.failed) continue;
+    placer.vacate(job.expert);
+    for (Int i = 0; i < job.count; i++) machine.losses.add(job.rows[i], job.failure);
+  }
   machine.pool.for_each(x.rows, [&](Int row, Scratch& scratch) {
+    if (machine.losses.has(row)) return void(std::fill_n(out.row(row), out.columns, NAN));
     float* sum = scratch.take<float>(out.columns);
     std::fill_n(sum, out.columns, 0);
     for (Int i = 0; i < used; i++) {
       const float* result = results[row * used + i];
       if (result) accumulate(result, out.columns, routing.weights.row(row)[i], true, sum);
     }
-    if (has_shared) accumulate(jobs[count - 1].results.row(row), out.columns, 1, true, sum);
+    if (has_shared) accumulate(jobs.back().results.row(row), out.columns, 1, true, sum);
     accumulate(sum, out.columns, scale, add, out.row(row));
   });
 }

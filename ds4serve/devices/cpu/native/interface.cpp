@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "calls.h"
 
@@ -34,7 +35,7 @@ struct Kind {
 constexpr Kind KINDS[] = {
     KIND(Matmul), KIND(Normalize), KIND(RopeStore), KIND(Attention),    KIND(Route),           KIND(Experts),
     KIND(Embed),  KIND(Gather),    KIND(Sample),    KIND(HyperConnect), KIND(LatentAttention), KIND(Compress),
-    KIND(Index),  KIND(Quantize),  KIND(Load),      KIND(Scan)};
+    KIND(Index),  KIND(Quantize),  KIND(Load),      KIND(Scan),         KIND(Stage),           KIND(Preload)};
 
 const Kind& kind_of(const CallHeader& header) {
   for (const Kind& kind : KINDS) {
@@ -42,6 +43,16 @@ const Kind& kind_of(const CallHeader& header) {
   }
   throw std::runtime_error("the CPU kernels were built from other sources than this package's; run `make build`");
 }
+
+constexpr int READERS = 8;  // each has one chunk in flight
+
+struct Reads {
+  Int bytes;
+  double stalled_seconds;
+  Int lost_count;
+  const Int* lost_rows;
+  const char* cause;
+};
 
 template <class Function>
 const char* failure_of(Function function) {
@@ -67,8 +78,24 @@ EXPORTED const char* instruction_sets() {
   return "portable";
 }
 
-EXPORTED const char* open_machine(Int threads, Int thread_bytes, Int shared_bytes, const byte* grid, Machine** out) {
-  return failure_of([&] { *out = new Machine{Pool(threads, thread_bytes), Scratch(shared_bytes), Codebook(grid)}; });
+EXPORTED const char* open_machine(Int threads, Int thread_bytes, Int shared_bytes, const byte* grid, Int chunk_bytes,
+                                  double timeout_seconds, Machine** out) {
+  return failure_of([&] {
+    *out = new Machine{Pool(threads, thread_bytes), Scratch(shared_bytes), Codebook(grid),
+                       Reader(READERS, chunk_bytes, timeout_seconds)};
+  });
+}
+
+// Ends a step: what it read and lost, valid until this thread's next call. The next step gives the disk a new chance.
+EXPORTED void take_reads(Machine* machine, Reads* out) {
+  thread_local std::vector<Int> rows;
+  rows = machine->losses.rows();
+  machine->losses.clear();
+  machine->staging.order({}, {});
+  machine->reader.resume();
+  Int bytes = std::exchange(machine->staging.read_bytes, 0) + std::exchange(machine->cached_bytes, 0);
+  *out = {bytes, std::exchange(machine->stalled_seconds, 0), Int(rows.size()), rows.data(),
+          machine->losses.cause().c_str()};
 }
 
 EXPORTED void close_machine(Machine* machine) { delete machine; }

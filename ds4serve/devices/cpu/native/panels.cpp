@@ -1,11 +1,7 @@
 #include "panels.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
-#include <system_error>
 
 #include "calls.h"
 #include "types.h"
@@ -59,36 +55,29 @@ void pack(const byte* rows, Int row_bytes, byte* panel) {
 
 }  // namespace
 
-void read_rows(const Stored& stored, Int first, Int count, byte* out) {
-  Int offset = stored.offset + first * stored.row_bytes, bytes = count * stored.row_bytes;
-  for (Int done = 0; done < bytes;) {
-    ssize_t got = pread(stored.descriptor, out + done, bytes - done, offset + done);
-    if (got > 0) {
-      done += got;
-    } else if (got == 0) {
-      throw std::runtime_error(std::string(stored.path) + " has been truncated: it ends inside a tensor");
-    } else if (int cause = errno; cause != EINTR) {
-      throw std::system_error(cause, std::generic_category(), "can't read " + std::string(stored.path));
+void pack_panels(const Stored& stored, const byte* rows, Int count, byte* panels, Scratch& scratch) {
+  Int row_bytes = stored.row_bytes;
+  for (Int row = 0; row < count; row += PANEL) {
+    const byte* whole = rows + row * row_bytes;
+    if (count - row < PANEL) {
+      byte* padded = scratch.take<byte>(PANEL * row_bytes);
+      std::fill(std::copy_n(whole, (count - row) * row_bytes, padded), padded + PANEL * row_bytes, 0);
+      whole = padded;
     }
+    with_type(stored.type, [&]<int TYPE>() { pack<TYPE>(whole, row_bytes, panels + row * row_bytes); });
   }
 }
 
-void read_panels(const Stored& stored, Int first, Int count, byte* panels, Scratch& scratch) {
-  Int row_bytes = stored.row_bytes, padded = divide_up(count, PANEL) * PANEL;
-  byte* rows = scratch.take<byte>(padded * row_bytes);
-  read_rows(stored, first, count, rows);
-  std::memset(rows + count * row_bytes, 0, (padded - count) * row_bytes);
-  with_type(stored.type, [&]<int TYPE>() {
-    for (Int row = 0; row < count; row += PANEL) {
-      pack<TYPE>(rows + row * row_bytes, row_bytes, panels + row * row_bytes);
-    }
-  });
+void read_panels(Reader& reader, const Stored& stored, Int first, Int count, byte* panels, Scratch& scratch) {
+  byte* rows = scratch.take<byte>(count * stored.row_bytes);
+  reader.read(stored.extent(first, count), rows);
+  pack_panels(stored, rows, count, panels, scratch);
 }
 
 void Load::run(Machine& machine) const {
   const Stored& stored = weights.stored;
   machine.pool.for_each(divide_up(stored.rows, STRIP), [&](Int strip, Scratch& scratch) {
     Int first = strip * STRIP, count = std::min<Int>(STRIP, stored.rows - first);
-    read_panels(stored, first, count, weights.panels + first * stored.row_bytes, scratch);
+    read_panels(machine.reader, stored, first, count, weights.panels + first * stored.row_bytes, scratch);
   });
 }

@@ -14,8 +14,8 @@ constexpr int STRIP = 4 * PANEL;  // the rows of one task
 
 inline Int panel_bytes(const Stored& stored) { return divide_up(stored.rows, PANEL) * PANEL * stored.row_bytes; }
 
-// Throws if the file can't be read or has become too short.
-void read_rows(const Stored& stored, Int first, Int count, byte* out);
+// Turns a strip's rows or fewer, as the file has them, into `panels`, and fills the last panel up with zeros.
+void pack_panels(const Stored& stored, const byte* rows, Int count, byte* panels, Scratch& scratch);
 
-// Reads a strip's rows or fewer into `panels`, and fills the last panel up with zeros.
-void read_panels(const Stored& stored, Int first, Int count, byte* panels, Scratch& scratch);
+// The same from the file, through the page cache. Throws `ReadError`.
+void read_panels(Reader& reader, const Stored& stored, Int first, Int count, byte* panels, Scratch& scratch);

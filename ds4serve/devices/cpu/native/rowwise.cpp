@@ -1,5 +1,6 @@
 // The small ops that take each row by itself.
 #include <algorithm>
+#include <cmath>
 
 #include "calls.h"
 #include "operand.h"
@@ -13,7 +14,13 @@ void Embed::run(Machine& machine) const {
     if (token < 0 || token >= table.rows) throw std::out_of_range("there is no token " + std::to_string(token));
     byte* stored = scratch.take<byte>(table.row_bytes);
     float* values = scratch.take<float>(table.columns);
-    read_rows(table, token, 1, stored);
+    try {
+      machine.reader.read(table.extent(token, 1), stored);
+    } catch (const ReadError& error) {
+      machine.losses.add(row, error.what());
+      std::fill_n(out.row(row), out.columns, NAN);
+      return;
+    }
     with_type(table.type, [&]<int TYPE>() {
       for (int g = 0; g < table.columns / GROUP; g++) {
         blocks::dequantize<TYPE>(stored, g, machine.codebook.grid, values + g * GROUP);

@@ -1,0 +1,98 @@
+// Threads that read files in chunks, so that whoever needs the bytes can work meanwhile and can stop waiting.
+// They know nothing of kernels or experts, call neither Python nor CUDA, and write only where they are asked to.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+// An open file. Whoever opened it keeps it open for as long as the reader lives.
+struct Source {
+  const char* path;
+  int64_t descriptor;
+  int64_t direct;  // the same file opened with O_DIRECT, or -1
+  int64_t in_ram;  // so reading it can't stall
+};
+
+struct Extent {
+  Source source;
+  int64_t offset, bytes;
+
+  bool operator==(const Extent& other) const {
+    return source.descriptor == other.source.descriptor && offset == other.offset && bytes == other.bytes;
+  }
+};
+
+// The file or the disk failed. Nothing else is harmed, and the next read may succeed.
+struct ReadError : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// Extents that are read into one buffer, and succeed or fail together.
+class Reading {
+ public:
+  // From then on no thread touches the buffer.
+  bool ended() const { return chunks_left_ == 0; }
+
+  // Where an extent's first byte is. This throws `ReadError` unless all extents were read.
+  const unsigned char* data(int extent) const;
+
+ private:
+  friend class Reader;
+
+  std::shared_ptr<unsigned char> buffer_;  // a read that never returns keeps its memory
+  std::vector<const unsigned char*> starts_;
+  std::atomic<int64_t> chunks_left_{0};
+  const char* failed_path_ = nullptr;
+  int failure_ = 0;  // an errno, or 0 if the file ended early
+};
+
+// Any thread may call any method.
+class Reader {
+ public:
+  static constexpr int64_t ALIGNMENT = 4096;  // of a direct read's offset, length and memory
+
+  // What an extent takes of a buffer, wherever it starts in its file.
+  static int64_t room_for(int64_t bytes) { return (bytes + 2 * ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+
+  // Whether the page cache holds both ends of an extent, and so most likely all of it.
+  static bool is_cached(const Extent& extent);
+
+  // The threads start when they are first needed.
+  Reader(int threads, int64_t chunk_bytes, double timeout_seconds);
+  ~Reader();
+
+  // Queues all chunks, behind those of earlier calls. The buffer must be aligned, with `room_for` each extent.
+  std::shared_ptr<Reading> start(std::span<const Extent> extents, std::shared_ptr<unsigned char> buffer);
+
+  // Drops the chunks that no thread has begun, and returns their bytes. The others must still end.
+  int64_t cancel(Reading& reading);
+
+  // Waits for a condition on readings' ends. False means a stall, after which no wait blocks until `resume`.
+  bool wait(const std::function<bool()>& holds);
+  void resume() { stalled_ = false; }
+  ReadError stall(const Source& source) const;
+
+  // Reads through the page cache and waits, or throws `ReadError`. What is cached needs no other thread.
+  void read(const Extent& extent, unsigned char* out);
+
+ private:
+  struct Chunk;
+  struct Queue;
+
+  static void serve(std::shared_ptr<Queue> queue);
+
+  std::shared_ptr<Queue> queue_;  // shared with the threads, since a stuck one outlives the reader
+  std::vector<std::thread> threads_;
+  const size_t most_threads_;
+  const int64_t chunk_bytes_;
+  const std::chrono::duration<double> timeout_;
+  std::atomic<bool> stalled_{false};
+};
