@@ -64,7 +64,7 @@ def benchmark(
     settings = _fitted(settings, cases, architecture.context)
     plan = preview(file, settings)
     limit = Limit.of(file, architecture, measure_bandwidths(architecture, plan))
-    peer_flags = [*_peer_flags(file, plan), *peer.flags] if peer else []
+    peer_flags = [*peer_flags_for(file, plan), *peer.flags] if peer else []
 
     def run_rounds(name: str, contender: Contender, numbers: range) -> list[list[Run]]:
         course = Course(contender, architecture.dimensions.vocabulary, seed=numbers.start)
@@ -110,7 +110,7 @@ def _fitted(settings: EngineSettings, cases: list[Case], model_context: int) -> 
     return settings.model_copy(update={"ctx": settings.ctx or context, "batched_session": batch, "prefix_cache": False})
 
 
-def _peer_flags(file: ModelFile, plan: Plan) -> list[str]:
+def peer_flags_for(file: ModelFile, plan: Plan) -> list[str]:
     slots = plan.kv.sequences
     context = (plan.context // PEER_CONTEXT_STEP + 2) * PEER_CONTEXT_STEP
     flags = ["-m", str(file.path), "-np", str(slots), "-c", str(slots * context), "--cache-ram", "0", "--offline"]

@@ -12,6 +12,7 @@ from ds4serve.bench.benchmark import Outcome, Peer, Result, benchmark
 from ds4serve.bench.cases import Case
 from ds4serve.cli.flags import add_settings, at_least, read_settings
 from ds4serve.cli.model import add_model, open_model
+from ds4serve.cli.modes import add_modes, run_mode
 from ds4serve.cli.table import table
 from ds4serve.errors import UserError
 from ds4serve.settings import MAX_BATCHED_SESSION, EngineSettings
@@ -40,12 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peer-flags", type=shlex.split, default=[], metavar="TEXT", help="More flags for it: --peer-flags='-cmoe'."
     )
     parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
+    add_modes(parser)
     add_settings(parser, EngineSettings, without=["prefix_cache"])
 
 
 def run(arguments: argparse.Namespace) -> None:
     settings, cases, peer = read_settings(EngineSettings, arguments), _cases(arguments), _peer(arguments)
     file = open_model(arguments)
+    if arguments.mode:
+        run_mode(arguments, file, settings, peer)
+        return
     outcome = benchmark(file, settings, cases, arguments.rounds, peer, lambda text: print(text, file=sys.stderr))
     print(json.dumps(asdict(outcome), indent=2) if arguments.json else _text(outcome))
 

@@ -16,6 +16,7 @@ COMMANDS = {
     "chat": "Talk to a running server in the terminal.",
     "inspect": "Show a model's tensors and its memory plan, without loading it.",
     "bench": "Time prefill and decode, beside the limits of this machine.",
+    "doctor": "Check this machine and its kernels, and print a report for a bug.",
     "convert": "Convert safetensors to a GGUF file.",
     "synthesize": "Write a model with real shapes and random weights.",
 }

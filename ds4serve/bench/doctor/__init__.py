@@ -1,0 +1,1 @@
+"""What `ds4serve doctor` finds out about a machine."""

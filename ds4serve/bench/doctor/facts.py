@@ -1,0 +1,88 @@
+"""The versions, sizes and speeds that a bug report needs."""
+
+import os
+import platform
+import subprocess
+import tempfile
+import time
+from contextlib import closing, suppress
+from importlib import metadata
+from pathlib import Path
+
+from ds4serve.devices.backends import open_device
+from ds4serve.devices.cuda.card import find_card
+from ds4serve.devices.device import Dimensions, Workload
+from ds4serve.engine.host import Host
+from ds4serve.engine.plan import Machine, size
+from ds4serve.errors import UserError
+
+PACKAGES = ("ds4serve", "numpy", "ray", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings")
+DISK_PIECE_BYTES, DISK_PIECES = 8 << 20, 16  # a piece is about one of Flash's experts
+
+
+def software() -> str:
+    versions = [f"Python {platform.python_version()}"]
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    return ", ".join(versions)
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {Host().cores()} usable cores"
+
+
+def ram() -> str:
+    total_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return f"{size(Host().available_bytes())} available of {size(total_bytes)}"
+
+
+def gpu() -> str:
+    try:
+        card = find_card()
+    except UserError as reason:
+        return f"none: {reason}"
+    return f"{card.name}, sm_{card.capability}, {card.processors} multiprocessors, {size(card.total_bytes)}"
+
+
+def driver() -> str:
+    """A line for each card, joined. An idle link drops to a lower generation, so its highest is given."""
+    query = "--query-gpu=driver_version,pcie.link.gen.max,pcie.link.width.current,memory.used"
+    try:
+        answer = subprocess.run(["nvidia-smi", query, "--format=csv,noheader"], capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return "unknown: nvidia-smi can't be run"
+    lines = (answer.stdout or answer.stderr).decode(errors="replace").strip().splitlines()
+    cards = [line.split(", ") for line in lines]
+    if answer.returncode or any(len(card) != 4 for card in cards):
+        return f"unknown: {' '.join(lines)}"
+    return "; ".join("{}, PCIe {} x{}, {} in use".format(*card) for card in cards)
+
+
+def bandwidths(machine: Machine) -> str:
+    smallest = Workload(Dimensions(32, 32, 32, 1, 32, 1, 1, 32), rows=1, decode_rows=1, logit_rows=1, context=1)
+    with closing(open_device(machine.kind, smallest, machine.threads)) as device:
+        measured = device.bandwidths()
+    if machine.kind == "cuda":
+        return f"VRAM {measured.memory / 1e9:,.0f} GB/s, PCIe {measured.link / 1e9:,.1f} GB/s"
+    return f"RAM {measured.memory / 1e9:,.1f} GB/s"
+
+
+def disk(folder: Path) -> str:
+    """Writes a nameless file, drops it from the page cache, and times reading it back."""
+    piece = bytearray(os.urandom(DISK_PIECE_BYTES))
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(DISK_PIECES):
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        file.seek(0)
+        start = time.perf_counter()
+        nbytes = sum(file.readinto(piece) for _ in range(DISK_PIECES))
+        speed = nbytes / (time.perf_counter() - start)
+    room = os.statvfs(folder)
+    where = f"{folder}, which lies in RAM" if Host().lies_in_ram(folder) else folder
+    return f"reads {speed / 1e9:.2f} GB/s, {size(room.f_bavail * room.f_frsize)} free, in {where}"

@@ -1,0 +1,163 @@
+"""Checks a back end on tiny models: each op against the reference, and recorded steps against eager ones."""
+
+import random
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4serve.bench.stepper import Call, Stepper
+from ds4serve.bench.synthetic.deepseek4 import DeepSeek4
+from ds4serve.bench.synthetic.granite import Granite
+from ds4serve.devices.arguments import DRAWN, TOP_LOGPROBS
+from ds4serve.devices.backends import footprint, open_device
+from ds4serve.devices.buffers import Buffer
+from ds4serve.devices.checked import CheckedDevice
+from ds4serve.devices.reference.device import ReferenceDevice
+from ds4serve.engine.plan import Machine, plan_memory
+from ds4serve.engine.request import Request, Sampling, Update
+from ds4serve.models.architectures import architecture_of
+from ds4serve.settings import EngineSettings
+from ds4serve.weights.file import ModelFile
+from ds4serve.weights.tensor import MATRIX_TYPES, QuantType
+from ds4serve.weights.writer import write_gguf
+
+# An op is given the reference's inputs, so its error is its own. Rounding to float16 stays well below this, and so
+# does the odd value that lands on the other side of an FP8 step. One wrong row in 270 is six times above it.
+TOLERANCE = 0.01
+GRAPH = "graph against eager"
+
+WRITES = {
+    "embed": ["out"],
+    "gather": ["out"],
+    "norm": ["out", "exact"],
+    "matmul": ["out"],
+    "rope_store": ["qkv", "cache.keys", "cache.values"],
+    "attention": ["out"],
+    "hyper_connect": ["streams", "mix", "out", "exact"],
+    "compress": ["compressor.cache", "compressor.carried"],
+    "index": ["chosen"],
+    "latent_attention": ["out", "layer.window"],
+    "route": ["routing.experts", "routing.weights"],
+    "experts": ["out"],
+    "sample": ["drawn", "history.last_tokens"],
+}
+
+# The prompts' lengths, by batch. They take the kernels for few rows and for many, end compressed blocks of both ratios
+# in prefill and in decode, and leave no padding rows, whose results mean nothing.
+BATCHES = ((270,), (127, 5, 3, 9), (3,))
+REPLY_TOKENS = 3
+SETTINGS = EngineSettings.model_validate(
+    {
+        "ctx": 288,
+        "prefill_chunk": 288,
+        "batched_session": 4,
+        "expert_cache": "50%",
+        "cache_reserve": 0,
+        "prefix_cache": False,
+    }
+)
+_SAMPLINGS = (Sampling(), Sampling(0), Sampling(top_k=40, top_p=0.9, min_p=0.01), Sampling(presence_penalty=0.5))
+
+_GRANITE = Granite(layers=1, width=256, kv_heads=2, experts=8, experts_used=2, expert_width=256, vocab_size=323)
+_DEEPSEEK4 = DeepSeek4(
+    layers=3,
+    window_layers=1,
+    hash_layers=1,
+    width=256,
+    heads=4,
+    query_rank=64,
+    output_groups=2,
+    output_rank=32,
+    indexer_heads=8,
+    indexer_top_k=16,
+    experts=16,
+    expert_width=256,
+    vocab_size=320,
+    expert_types=((QuantType.IQ2_XXS, QuantType.Q2_K),),
+)
+MODELS: dict[str, Granite | DeepSeek4] = {
+    "deepseek4": _DEEPSEEK4,
+    **{
+        f"granite {kind.name}": replace(_GRANITE, matrix_type=kind, expert_types=((kind, kind),))
+        for kind in MATRIX_TYPES
+    },
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str  # an op, or GRAPH
+    model: str
+    error: float  # the worst of its calls
+    passed: bool
+
+
+def check_model(name: str, machine: Machine, folder: Path) -> list[Check]:
+    """Writes one of `MODELS` into the folder, and runs it on the reference and then on the machine's back end."""
+    model, path = replace(MODELS[name], full_gain=True), folder / f"{name}.gguf"
+    write_gguf(path, model.metadata(), list(model.tensors()))
+    architecture = architecture_of(ModelFile.open(path))
+    plan = plan_memory(architecture, SETTINGS, footprint(machine.kind), machine)
+    expected: list[NDArray[Any]] = []
+    errors: dict[str, float] = {}
+
+    with closing(CheckedDevice(ReferenceDevice(half=footprint(machine.kind).cache_dtype == np.float16))) as reference:
+        stepper = Stepper(reference, architecture, plan)
+        stepper.listener = lambda call: expected.extend(map(reference.read, _written(call)))
+        _run(stepper, BATCHES)
+
+    with closing(open_device(machine.kind, plan.workload, machine.threads)) as device:
+        truths = iter(expected)
+
+        def compare(call: Call) -> None:
+            for buffer in _written(call):
+                truth = next(truths)
+                errors[call.op] = max(errors.get(call.op, 0.0), error_of(device.read(buffer), truth))
+                device.write(buffer, truth)
+
+        stepper = Stepper(device, architecture, plan)
+        stepper.listener = compare
+        _run(stepper, BATCHES)
+        stepper.listener = None
+        eager = _run(stepper, BATCHES[1:])
+        stepper.runner.record()
+        differing = float(np.mean([a != b for a, b in zip(eager, _run(stepper, BATCHES[1:]), strict=True)]))
+    checks = [Check(op, name, error, error <= TOLERANCE) for op, error in errors.items()]
+    return [*checks, Check(GRAPH, name, differing, differing == 0)]
+
+
+def error_of(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    """For floats, the distance over the expected length; for integers, the share that differs. At most 1."""
+    if expected.dtype == DRAWN:
+        return max(error_of(actual[field], expected[field]) for field in ("token", "finite", "logprob", "top_logprobs"))
+    if expected.dtype.kind != "f":
+        return float(np.mean(actual != expected))
+    wide = expected.astype(np.float64)
+    distance, length = float(np.linalg.norm(actual - wide)), float(np.linalg.norm(wide))
+    return distance / length if distance < length else float(distance != 0)
+
+
+def _written(call: Call) -> Iterator[Buffer]:
+    arguments = SimpleNamespace(**call.arguments)
+    return (buffer for name in WRITES[call.op] if (buffer := attrgetter(name)(arguments)) is not None)
+
+
+def _run(stepper: Stepper, batches: tuple[tuple[int, ...], ...]) -> list[Update]:
+    vocabulary = range(stepper.runner.plan.workload.model.vocabulary)
+    choose = random.Random(0).choices
+    replies = []
+    for lengths in batches:
+        replies += stepper.generate(
+            [
+                Request("check", tuple(choose(vocabulary, k=length)), REPLY_TOKENS, sampling, top_logprobs=TOP_LOGPROBS)
+                for length, sampling in zip(lengths, _SAMPLINGS, strict=False)
+            ]
+        )
+    return replies
