@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from ds4serve.bench.limit import Traffic
-from ds4serve.bench.timing import Contender, Heat, joint_rate
+from ds4serve.bench.timing import Contender, Heat, Prompt, joint_rate
 from ds4serve.engine.stats import Phase, Stats
 from ds4serve.errors import UserError
 
@@ -48,8 +48,11 @@ class Course:
             widest = max(decodes, key=lambda case: case.streams)
             self.run(Case("decode", widest.streams, 1, widest.reply_tokens))
 
+    def prompt(self, case: Case) -> Prompt:
+        return tuple(self._random.choices(self._vocabulary, k=case.prompt_tokens))
+
     def run(self, case: Case) -> Run:
-        prompts = [tuple(self._random.choices(self._vocabulary, k=case.prompt_tokens)) for _ in range(case.streams)]
+        prompts = [self.prompt(case) for _ in range(case.streams)]
         heat = Heat(self._contender, prompts, 1 + case.reply_tokens)
         before, start = self._contender.stats(), time.perf_counter()
         heat.run(max_tokens=case.context - case.prompt_tokens)

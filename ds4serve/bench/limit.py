@@ -16,15 +16,21 @@ class Traffic:
     hits: int
     misses: int
     missed_bytes: int
+    read_bytes: int = 0
+    stalled_seconds: float = 0.0
 
     @classmethod
     def between(cls, before: Stats, after: Stats, phase: Phase) -> "Traffic":
-        def totals(stats: Stats) -> tuple[int, ...]:
-            fastest_tier = next(counts for counts in stats.experts if counts.phase == phase)
-            steps = stats.decode_steps if phase == "decode" else stats.prefill_steps
-            return steps, fastest_tier.hits, fastest_tier.misses, fastest_tier.missed_bytes
-
-        return cls(*(late - early for early, late in zip(totals(before), totals(after), strict=True)))
+        early, late = (next(counts for counts in stats.experts if counts.phase == phase) for stats in (before, after))
+        decode = phase == "decode"
+        return cls(
+            after.decode_steps - before.decode_steps if decode else after.prefill_steps - before.prefill_steps,
+            late.hits - early.hits,
+            late.misses - early.misses,
+            late.missed_bytes - early.missed_bytes,
+            late.read_bytes - early.read_bytes,
+            late.stalled_seconds - early.stalled_seconds,
+        )
 
     @property
     def hit_rate(self) -> float:

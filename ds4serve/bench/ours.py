@@ -8,6 +8,7 @@ from pathlib import Path
 from ds4serve.bench.timing import TEMPERATURE, TOP_K, Arrivals, Prompt
 from ds4serve.devices.backends import open_device
 from ds4serve.devices.device import Bandwidths
+from ds4serve.devices.experts import pools_of
 from ds4serve.engine.engine import Engine
 from ds4serve.engine.plan import Plan
 from ds4serve.engine.request import Request, Sampling, Update
@@ -54,5 +55,6 @@ def our_engine(path: Path, settings: EngineSettings) -> Iterator[OurEngine]:
 def measure_bandwidths(architecture: Architecture, plan: Plan) -> Bandwidths:
     """On a device of its own, as an engine leaves no memory to measure with."""
     with closing(open_device(plan.machine.kind, plan.workload, plan.machine.threads)) as device:
-        device.expert_cache(architecture.experts[:1], [1])  # what the link is measured on
+        layers = architecture.experts if plan.machine.kind == "cpu" else architecture.experts[:1]
+        device.expert_cache(layers, [1] * len(set(pools_of(layers))))  # what the link is measured on
         return device.bandwidths()

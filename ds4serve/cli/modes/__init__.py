@@ -19,6 +19,7 @@ MODES = {
     "turns": "Time the first token for 50, 500 and 2,000 new tokens after --depth cached ones.",
     "deep": "Time prefill and decode after --depth cached tokens, which are prefilled only once.",
     "stall": "Time the gaps between the tokens of --streams while a client prefills --prompt tokens.",
+    "cache-sweep": "Show hit rate, bytes read and speed with caches of 0 to 100%% of the experts, cold and warm.",
 }
 WITH_PEER = {"stall"}
 
