@@ -68,7 +68,8 @@ def sweep(
         return settings.model_copy(update={"expert_cache": Budget(share=share), "hot_list": NO_HOT_LIST})
 
     limit = Limit.of(file, architecture, measure_bandwidths(architecture, preview(file, sized(0))))
-    points, infos = [], []
+    points: list[Point] = []
+    infos = []
     for share in SHARES:
         tell(f"Cache of {share:.1%}")
         questions.restart()
