@@ -107,6 +107,9 @@ class Runner:
     def complete(self, launched: Launched) -> list[Outcome]:
         """Waits for a step. The policy and the counters learn from it."""
         step, outcomes, reads = launched.step, launched.outcomes(), launched.reads
+        for piece in step.pieces:
+            if not step.decode and piece.start == piece.lease.cached:
+                self.advisor.policy.expect_prompt(piece.whole, len(piece.sequence.tokens))
         prompts = None if step.decode else [(piece.stop - piece.start, piece.whole) for piece in step.pieces]
         hits, misses, evictions = self.advisor.learn(launched.report(), prompts)
         missed_bytes, old = misses * self.advisor.miss_bytes, self._counts["decode" if step.decode else "prefill"]

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 HALF_LIFE_USES = 8  # a use counts half after the steps in which one stream uses an average expert so many times
 PROMPT_STEPS = 8  # a whole prompt weighs at most as much as so many decode steps
+KEPT_SHARE = 1 / 8  # of the scores, when the only stream gives way to a wholly new prompt
 
 
 class Policy:
@@ -17,12 +18,22 @@ class Policy:
         # alike, the last preloaded first.
         self._floor = np.tile(np.linspace(2e-20, 1e-20, experts, dtype=np.float32), (len(pools), 1))
         self.scores = self._floor.copy()  # [layers, experts]
+        self._uses_per_row, self._streams = len(pools) * experts_used, 1.0
         pool_of = np.repeat(pools, experts)
         self._members = [pool_of == pool for pool in range(max(pools) + 1)]
 
     def count_decode(self, uses: NDArray[np.int32]) -> None:
+        self._streams = max(int(uses.sum()) / self._uses_per_row, 1)
         self.scores *= self._decay
         self.scores += uses.astype(np.float32)
+        np.maximum(self.scores, self._floor, out=self.scores)
+
+    def expect_prompt(self, new_tokens: int, tokens: int) -> None:
+        """A new subject uses other experts, so the past fades and the prompt's own routing counts for more.
+
+        It fades less for a prompt that is mostly cached or only a few tokens long, and beside more streams.
+        """
+        self.scores *= np.float32(KEPT_SHARE ** (new_tokens / max(tokens, PROMPT_STEPS) / self._streams))
         np.maximum(self.scores, self._floor, out=self.scores)
 
     def count_prefill(self, uses: NDArray[np.int32], pieces: Sequence[tuple[int, int]]) -> None:

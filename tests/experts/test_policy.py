@@ -40,6 +40,17 @@ def test_a_whole_prompt_weighs_at_most_eight_steps(chunks, weight):
     assert policy.scores[0, 1] == pytest.approx(weight)
 
 
+@pytest.mark.parametrize(
+    ("streams", "new_tokens", "tokens", "kept"),
+    [(1, 50, 50, 1 / 8), (3, 50, 50, 1 / 2), (1, 100, 300, 1 / 2), (1, 1, 1, 8 ** (-1 / 8))],
+)
+def test_the_past_fades_as_far_as_a_prompt_changes_the_subject(streams, new_tokens, tokens, kept):
+    policy = Policy([0], 4, 1)
+    policy.count_decode(streams * one_use(1, 4))
+    policy.expect_prompt(new_tokens, tokens)
+    assert policy.scores[0, 1] == pytest.approx(streams * kept)
+
+
 @settings(deadline=None, derandomize=True)
 @given(layer_pools, st.integers(0, 2**32), st.integers(1, 30))
 def test_victims_are_the_pools_lowest_scoring_residents(pools, seed, most):
