@@ -152,9 +152,13 @@ def _dequantize(stored, kind, device):
     values, step = torch.empty(len(blocks), block_size, device=device), (1 << 20) // block_size
     gguf.dequantize(stored[:1], kind)  # builds its tables before the threads need them
     spans = [slice(start, min(start + step, period)) for start in range(0, period, step)]
+
+    def dequantize(span):
+        return gguf.dequantize(stored[span].reshape(1, -1), kind)  # as one row, since gguf loops over rows
+
     with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
-        for span, piece in zip(spans, pool.map(lambda span: gguf.dequantize(stored[span], kind), spans), strict=True):
-            values[span] = torch.from_numpy(piece)
+        for span, piece in zip(spans, pool.map(dequantize, spans), strict=True):
+            values[span] = torch.from_numpy(piece).view(-1, block_size)
     for start in range(period, len(blocks), period):
         values[start : start + period] = values[: min(period, len(blocks) - start)]
     return values

@@ -13,9 +13,9 @@ from ds4serve.errors import UserError
 from ds4serve.weights.tensor import Tensor
 
 PIECE_BYTES = 24 * 1024
-MOST_ROW_BYTES = 48 * 1024  # two must fit in the shared memory of every card
+MOST_ROW_BYTES = 40 * 1024  # two must fit in the shared memory of every card
 RING_BYTES = 56 * 1024
-FETCH_BLOCKS = 16  # enough to fill the link, and few enough to leave the GPU to the hits
+FETCH_BLOCKS = 32  # enough to fill the link, and few enough to leave the GPU to the hits
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,18 +54,18 @@ class ExpertSource:
     """One layer's experts in the pinned file."""
 
     def __init__(self, launch: Launcher, layer: ExpertTensors) -> None:
-        self._launch, self._count = launch, layer.count
+        self._launch = launch
         self._parts = tuple(pinned(launch, part) for part in layer.parts)
         shape = instance("Experts", *(part.type for part in layer.parts), *layer.down.shape[1:])
         stages, stage_bytes = _ring_for(layer.parts)
-        self._constants, self._shared_bytes = (shape, stages, stage_bytes), stages * stage_bytes
+        self._constants, self._shared_bytes = (shape, stages, stage_bytes, layer.count), stages * stage_bytes
 
     def fetch(self, fetches: tuple[Buffer, Buffer], ahead: Ahead | None = None) -> None:
         staged = (ahead.staging, ahead.marks, ahead.turn) if ahead else (None, None, 0)
         self._run(instance("fetch_experts", *self._constants), *fetches, *staged)
 
     def fetch_ahead(self, scores: Buffer, slot_of: Buffer, ahead: Ahead) -> None:
-        kernel = instance("fetch_ahead", *self._constants, self._count)
+        kernel = instance("fetch_ahead", *self._constants)
         self._run(kernel, scores, slot_of, ahead.staging, ahead.stop, ahead.marks, ahead.turn)
 
     def _run(self, kernel: str, *arguments: Argument) -> None:

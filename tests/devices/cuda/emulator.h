@@ -156,6 +156,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 
 inline void __syncthreads() { emulator::wait(emulator::block); }
 
+inline void __syncwarp() {}
+
 inline int __syncthreads_or(int own) {
   static int any;
   any |= own != 0, __syncthreads();
@@ -183,6 +185,9 @@ inline unsigned char* dynamic_shared() { return emulator::shared; }
 inline void prefetch(const void*, int) {}
 inline uint4 load_once(const void* address) { return *(const uint4*)address; }
 inline uint4 load_past_l1(const void* address) { return *(const uint4*)address; }
+template <int BYTES> uint2 load_small(const void* at) {
+  return BYTES == 8 ? *(const uint2*)at : uint2{BYTES == 4 ? *(const unsigned*)at : *(const unsigned short*)at};
+}
 inline void copy_async(void* shared, const void* global) { *(uint4*)shared = *(const uint4*)global; }
 inline void commit_copies() {}
 template <int PENDING> void await_copies() {}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ds4serve.devices.cuda import experts
+from ds4serve.devices.cuda import experts, products
 from ds4serve.devices.cuda.device import CudaDevice
 from ds4serve.engine.engine import Engine
 from ds4serve.engine.request import Request, Sampling
@@ -58,8 +58,10 @@ def test_fetching_ahead_changes_nothing(backend, path, slots, monkeypatch):
 
 
 def generate(path):
-    settings = EngineSettings(device="cuda", ctx=384, batched_session=2, expert_cache="50%", prefill_chunk=256)
-    requests = [Request(str(n), tuple(TOKENS[:n]), 4, Sampling(top_k=9, top_p=0.9), top_logprobs=2) for n in (5, 300)]
+    """With lower thresholds, few tokens reach every kernel."""
+    products.MOST_NARROW_ROWS = experts.FEWEST_ROWS_AHEAD = 32
+    settings = EngineSettings(device="cuda", ctx=140, batched_session=2, expert_cache="50%", prefill_chunk=64)
+    requests = [Request(str(n), tuple(TOKENS[:n]), 4, Sampling(top_k=9, top_p=0.9), top_logprobs=2) for n in (5, 126)]
     with Engine(Path(path), settings) as engine:
         assert [update.finish for update in engine.generate(requests)] == ["length", "length"]
 

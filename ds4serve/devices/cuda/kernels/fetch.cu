@@ -46,11 +46,11 @@ struct Tensor {
     int first = index * piece_rows;
     for (int i = threadIdx.x; i < S::count * 2 * piece_rows; i += blockDim.x) {
       int t = i % 4, row = i / 4 % (piece_rows / 2) * 2, step = i / (2 * piece_rows), group = 4 * step + t;
-      S packed = {};
+      typename S::Row packed[2] = {};
 #pragma unroll
       for (int r = 0; r < 2; r++)
-        if (first + row + r < ROWS && 32 * group < COLUMNS) S::F::pack(rows + (row + r) * stride, group, packed.rows[r]);
-      packed.store(target + (long long)(first / 16) * S::tile_bytes, step, (first % 16 + row) / 2 * 4 + t);
+        if (first + row + r < ROWS && 32 * group < COLUMNS) S::F::pack(rows + (row + r) * stride, group, packed[r]);
+      S::store(target + (long long)(first / 16) * S::tile_bytes, step, (first % 16 + row) / 2 * 4 + t, packed[0], packed[1]);
     }
   }
 };
@@ -86,19 +86,24 @@ struct Experts {
   }
 };
 
-// Moves the block's share of the pieces, which is always the same, through a ring of STAGES.
+// Moves the block's share of weights(0) to weights(count - 1) through a ring of STAGES. That share is always the same.
 template <int STAGES, int STAGE_BYTES, class Weights>
-DEVICE void move(const Weights& weights) {
+DEVICE void move(int count, Weights weights) {
+  constexpr int PIECES = decltype(weights(0))::pieces;
+  if (blockIdx.x >= PIECES) return;
+  int share = divide_up(PIECES - blockIdx.x, gridDim.x), turns = count * share;
+  auto index = [&](int turn) { return blockIdx.x + turn % share * gridDim.x; };
+  auto stage = [](int turn) { return dynamic_shared() + turn % STAGES * STAGE_BYTES; };
   auto start = [&](int turn) {
-    if (int index = blockIdx.x + turn * gridDim.x; index < Weights::pieces)
-      weights.piece(index).start_copy(dynamic_shared() + turn % STAGES * STAGE_BYTES);
+    if (turn < turns) weights(turn / share).piece(index(turn)).start_copy(stage(turn));
     commit_copies();
   };
   for (int turn = 0; turn < STAGES; turn++) start(turn);
-  for (int turn = 0, index = blockIdx.x; index < Weights::pieces; turn++, index += gridDim.x) {
+  for (int turn = 0; turn < turns; turn++) {
+    auto own = weights(turn / share);
     await_copies<STAGES - 1>();
     __syncthreads();
-    weights.pack(index, dynamic_shared() + turn % STAGES * STAGE_BYTES + weights.piece(index).lead());
+    own.pack(index(turn), stage(turn) + own.piece(index(turn)).lead());
     __syncthreads();
     start(turn + STAGES);
   }
@@ -107,7 +112,7 @@ DEVICE void move(const Weights& weights) {
 template <class T, int STAGES, int STAGE_BYTES>
 __global__ void __launch_bounds__(512) pack_matrix(View<byte> source, View<byte> target) {
   await_previous();
-  move<STAGES, STAGE_BYTES>(T{source.data, target.data});
+  move<STAGES, STAGE_BYTES>(1, [&](int) { return T{source.data, target.data}; });
 }
 
 // Before a long chunk's router has run, stages the experts that aren't resident, best score first, until the look-up
@@ -127,22 +132,31 @@ __global__ void __launch_bounds__(512, 2)
   }
   for (int i = 0; i < EXPERTS; i++) {
     if (__syncthreads_or(threadIdx.x == 0 && *(volatile int*)stop.data == turn) || ranks[order[i]] < 0) return;
-    move<STAGES, STAGE_BYTES>(experts.one(order[i], staging[order[i]]));
+    move<STAGES, STAGE_BYTES>(1, [&](int) { return experts.one(order[i], staging[order[i]]); });
     if (threadIdx.x == 0) marks[order[i]][blockIdx.x] = turn;
   }
 }
 
 // Fetches a layer's misses, apart from what `fetch_ahead` has staged in this turn, if there are marks.
 // The next kernel isn't let start early, since its blocks would fill the GPU and idle.
-template <class E, int STAGES, int STAGE_BYTES>
+template <class E, int STAGES, int STAGE_BYTES, int EXPERTS>
 __global__ void __launch_bounds__(512, 2)
     fetch_experts(E experts, View<int> count, View<Fetch> fetches, View<byte> staging, View<int> marks, int turn) {
+  __shared__ byte* slots[EXPERTS];
+  __shared__ short order[EXPERTS];
+  __shared__ int needed;
+  if (threadIdx.x == 0) needed = 0;
   await_previous();
-  for (int i = 0, misses = count(0); i < misses; i++) {
+  int misses = count(0);
+  if (misses == 0) return;
+  __syncthreads();
+  for (int i = threadIdx.x; i < misses; i += blockDim.x) {
     auto [slot, expert] = fetches(i);
-    if (!marks || slot != staging[expert] || marks[expert][blockIdx.x] != turn)
-      move<STAGES, STAGE_BYTES>(experts.one(expert, slot));
+    if (marks && slot == staging[expert] && marks[expert][blockIdx.x] == turn) continue;
+    order[atomicAdd(&needed, 1)] = expert, slots[expert] = slot;
   }
+  __syncthreads();
+  move<STAGES, STAGE_BYTES>(needed, [&](int i) { return experts.one(order[i], slots[order[i]]); });
 }
 
 // A block for each row.

@@ -178,14 +178,16 @@ DEVICE void load_codebook(View<uint4> codebook) {
   }
 }
 
-// One lane's share of one step.
+// One lane's share of one step. Loading computes nothing, so that it never waits for memory.
 template <int TYPE, int COLUMNS>
 struct Step {
   using F = Format<TYPE>;
+  using Row = Packed<F::vectors>;
   static constexpr int count = divide_up(COLUMNS, STEP), bytes = 512 * F::vectors + 64 * F::tail;
   static constexpr int tile_bytes = count * bytes + count / 2 * 16 * F::head;
 
-  Packed<F::vectors> rows[2];
+  uint4 vectors[F::vectors];  // two words of the even row, then two of the odd one
+  uint2 tails, heads;         // the same, in as few bytes as they have
 
   template <bool ONCE = true>
   DEVICE void load(const byte* tile, int step) {
@@ -195,55 +197,52 @@ struct Step {
 
   template <bool ONCE>
   DEVICE void load_vectors(const byte* tile, int step, int first, int end) {
+    const byte* own = tile + step * bytes + 16 * lane();
 #pragma unroll
-    for (int v = first; v < end; v++) {
-      const byte* at = tile + step * bytes + 512 * v + 16 * lane();
-      uint4 words = ONCE ? load_once(at) : load_past_l1(at);
-      rows[0].words[2 * v] = words.x, rows[0].words[2 * v + 1] = words.y;
-      rows[1].words[2 * v] = words.z, rows[1].words[2 * v + 1] = words.w;
-    }
+    for (int v = first; v < end; v++) vectors[v] = ONCE ? load_once(own + 512 * v) : load_past_l1(own + 512 * v);
   }
 
   DEVICE void load_scales(const byte* tile, int step) {
-    const byte *tails = tile + step * bytes + 512 * F::vectors, *heads = tile + count * bytes;
-    load_small<F::tail>(tails, lane(), rows[0].tail, rows[1].tail);
-    load_small<F::head>(heads, step / 2 * 8 + lane() / 4, rows[0].head, rows[1].head);
+    if constexpr (F::tail > 0) tails = load_small<2 * F::tail>(tile + tail_at(step, lane()));
+    if constexpr (F::head > 0) heads = load_small<2 * F::head>(tile + head_at(step, lane()));
   }
 
-  DEVICE void store(byte* tile, int step, int owner) const {
-    byte *at = tile + step * bytes, *tails = at + 512 * F::vectors, *heads = tile + count * bytes;
+  static DEVICE void store(byte* tile, int step, int owner, const Row& even, const Row& odd) {
 #pragma unroll
-    for (int v = 0; v < F::vectors; v++) {
-      const unsigned *first = rows[0].words + 2 * v, *second = rows[1].words + 2 * v;
-      *(uint4*)(at + 512 * v + 16 * owner) = make_uint4(first[0], first[1], second[0], second[1]);
-    }
-    store_small<F::tail>(tails, owner, rows[0].tail, rows[1].tail);
-    if (step % 2 == 0 && owner % 4 == 0) store_small<F::head>(heads, step / 2 * 8 + owner / 4, rows[0].head, rows[1].head);
+    for (int v = 0; v < F::vectors; v++)
+      *(uint4*)(tile + step * bytes + 512 * v + 16 * owner) =
+          make_uint4(even.words[2 * v], even.words[2 * v + 1], odd.words[2 * v], odd.words[2 * v + 1]);
+    store_both<F::tail>(tile + tail_at(step, owner), even.tail, odd.tail);
+    if (step % 2 == 0 && owner % 4 == 0) store_both<F::head>(tile + head_at(step, owner), even.head, odd.head);
   }
 
-  // Columns 8c to 8c + 7 of the lane's group in one of its rows.
-  DEVICE uint4 chunk(int row, int c) const {
-    const auto& in = rows[row];
+  // Columns 8c to 8c + 7 of the lane's group in its even or odd row.
+  DEVICE uint4 chunk(int odd, int c) const {
+    Row in;
+#pragma unroll
+    for (int v = 0; v < F::vectors; v++)
+      in.words[2 * v] = odd ? vectors[v].z : vectors[v].x, in.words[2 * v + 1] = odd ? vectors[v].w : vectors[v].y;
+    if constexpr (F::tail > 0) in.tail = one_of<F::tail>(tails, odd);
+    if constexpr (F::head > 0) in.head = one_of<F::head>(heads, odd);
     if constexpr (TYPE == IQ2_XXS) return F::chunk(in, c);
     else return make_uint4(F::pair(in, 4 * c), F::pair(in, 4 * c + 1), F::pair(in, 4 * c + 2), F::pair(in, 4 * c + 3));
   }
 
  private:
-  // The first value may come with the second in its high bits.
+  static DEVICE int tail_at(int step, int owner) { return step * bytes + 512 * F::vectors + owner * 2 * F::tail; }
+  static DEVICE int head_at(int step, int owner) { return count * bytes + (step / 2 * 8 + owner / 4) * 2 * F::head; }
+
+  // The even row's value may come with the odd one's in its high bits.
   template <int BYTES>
-  static DEVICE void load_small(const byte* array, int index, unsigned& first, unsigned& second) {
-    if constexpr (BYTES == 1) first = ((const half*)array)[index], second = first >> 8;
-    if constexpr (BYTES == 2) first = ((const unsigned*)array)[index], second = first >> 16;
-    if constexpr (BYTES == 4) {
-      uint2 two = ((const uint2*)array)[index];
-      first = two.x, second = two.y;
-    }
+  static DEVICE unsigned one_of(uint2 both, int odd) {
+    if constexpr (BYTES == 4) return odd ? both.y : both.x;
+    else return both.x >> odd * 8 * BYTES;
   }
 
   template <int BYTES>
-  static DEVICE void store_small(byte* array, int index, unsigned first, unsigned second) {
-    if constexpr (BYTES == 1) ((half*)array)[index] = first | second << 8;
-    if constexpr (BYTES == 2) ((unsigned*)array)[index] = first | second << 16;
-    if constexpr (BYTES == 4) ((uint2*)array)[index] = make_uint2(first, second);
+  static DEVICE void store_both(byte* at, unsigned even, unsigned odd) {
+    if constexpr (BYTES == 1) *(half*)at = even | odd << 8;
+    if constexpr (BYTES == 2) *(unsigned*)at = even | odd << 16;
+    if constexpr (BYTES == 4) *(uint2*)at = make_uint2(even, odd);
   }
 };

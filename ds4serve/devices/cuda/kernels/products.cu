@@ -145,8 +145,8 @@ __global__ void __launch_bounds__(32 * P::spans * TILES, 16 / (P::spans * TILES)
 template <class P, int WARPS, int RESIDENT_BLOCKS>
 __global__ void __launch_bounds__(32 * WARPS, RESIDENT_BLOCKS) streamed(P p) {
   using S = typename P::S;
-  constexpr int FITTING = S::F::vectors == 1 ? 4 : S::F::vectors == 8 ? 1 : 2, AHEAD = S::count % FITTING ? 1 : FITTING;
-  constexpr int FAR = 4 * AHEAD;  // steps asked of L2 in advance
+  constexpr int AHEAD = S::F::vectors == 8 || S::count % 2 ? 1 : 2;
+  constexpr int FAR = 8;  // steps asked of L2 in advance
   let_next_start();
   load_codebook<P::type>(p.codebook);
   await_previous();
@@ -155,36 +155,38 @@ __global__ void __launch_bounds__(32 * WARPS, RESIDENT_BLOCKS) streamed(P p) {
   for (int item = first + (warp() + WARPS - first % WARPS) % WARPS; item < end; item += WARPS) {
     Job job = p.template job<8>(item / P::tiles);
     const byte* weights = p.tile(job, 0, item % P::tiles);
-    S next[AHEAD];
-#pragma unroll
-    for (int s = 0; s < AHEAD; s++) next[s].load(weights, s);
-    if (S::count > AHEAD) prefetch(weights + AHEAD * S::bytes, (min(FAR, S::count) - AHEAD) * S::bytes);
-    if (S::F::head) prefetch(weights + S::count * S::bytes, S::tile_bytes - S::count * S::bytes);
-
     // Lanes without a token load nothing, which leaves L1's bandwidth to the codebook.
     const uint4* x = (const uint4*)p.input(job, 0, lane() / 4) + lane() % 4;
     bool has_token = lane() / 4 < job.count;
-    uint4 tokens[4] = {};
+    struct Held {
+      S steps[AHEAD];
+      uint4 tokens[4 * AHEAD] = {};
+    } even, odd;
+    auto load = [&](Held& held, int step) {
 #pragma unroll
-    for (int c = 0; c < 4; c++)
-      if (has_token) tokens[c] = x[4 * c];
+      for (int i = 0; i < 4 * AHEAD; i++)
+        if (has_token) held.tokens[i] = x[16 * step + 4 * i];
+#pragma unroll
+      for (int s = 0; s < AHEAD; s++) held.steps[s].load(weights, step + s);
+    };
     float sums[4] = {};
+    auto add = [&](const Held& held) {
+#pragma unroll
+      for (int i = 0; i < 4 * AHEAD; i++)
+        multiply(sums, held.steps[i / 4].chunk(0, i % 4), held.steps[i / 4].chunk(1, i % 4), held.tokens[i]);
+    };
+    prefetch(weights, min(FAR, S::count) * S::bytes);
+    if (S::F::head) prefetch(weights + S::count * S::bytes, S::tile_bytes - S::count * S::bytes);
+    load(even, 0);
 #pragma unroll 1
-    for (int step = 0; step < S::count; step += AHEAD) {
-      S held[AHEAD];
-      bool more = step + AHEAD < S::count;
-#pragma unroll
-      for (int s = 0; s < AHEAD; s++) held[s] = next[s];
-      if (more)
-#pragma unroll
-        for (int s = 0; s < AHEAD; s++) next[s].load(weights, step + AHEAD + s);
-      if (step + FAR < S::count) prefetch(weights + (step + FAR) * S::bytes, AHEAD * S::bytes);
-#pragma unroll
-      for (int i = 0; i < 4 * AHEAD; i++) {
-        multiply(sums, held[i / 4].chunk(0, i % 4), held[i / 4].chunk(1, i % 4), tokens[i % 4]);
-        if (has_token && (i / 4 + 1 < AHEAD || more)) tokens[i % 4] = x[16 * (step + 1) + 4 * i];
-      }
+    for (int step = 0; step + 2 * AHEAD <= S::count; step += 2 * AHEAD) {
+      if (step + FAR < S::count) prefetch(weights + (step + FAR) * S::bytes, min(2 * AHEAD, S::count - step - FAR) * S::bytes);
+      load(odd, step + AHEAD);
+      add(even);
+      load(even, min(step + 2 * AHEAD, S::count - AHEAD));
+      add(odd);
     }
+    if (S::count % (2 * AHEAD)) add(even);
     p.store(job, 0, item % P::tiles, 0, sums);
   }
 }

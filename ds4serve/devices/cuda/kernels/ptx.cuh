@@ -54,6 +54,16 @@ DEVICE uint4 load_past_l1(const void* address) {
   return v;
 }
 
+// 2, 4 or 8 bytes. A plain load through a slot's address would not know that it is in global memory.
+template <int BYTES>
+DEVICE uint2 load_small(const void* address) {
+  uint2 v = {};
+  if (BYTES == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(v.x) : "l"(address));
+  if (BYTES == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(v.x) : "l"(address));
+  if (BYTES == 8) asm volatile("ld.global.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(address));
+  return v;
+}
+
 DEVICE void copy_async(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared(shared)), "l"(global)
                : "memory");
