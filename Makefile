@@ -18,10 +18,23 @@ INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --progress-ba
 PREINSTALLED := $(if $(filter test-gpu,$(MAKECMDGOALS)),$(shell \
 	test ! -d .venv && $(PYTHON) -c 'import cupy, gguf, pytest' 2>/dev/null && echo yes))
 
-.PHONY: help serve test test-gpu test-slow lint bench format build install
+# Python isn't instrumented, so the sanitizer's runtime is preloaded, and the C++ one for it to intercept exceptions.
+# Python leaks by design, and some tests leave a reader stuck on purpose. TSan can't cope with every address layout.
+COMMA := ,
+define sanitized
+PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/$1 -G Ninja -DSANITIZERS=$2 --log-level=WARNING
+$(BIN)/cmake --build build/$1 --parallel
+setarch -R env LD_PRELOAD="$$($(CXX) -print-file-name=lib$1.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1:report_thread_leaks=0 OPENBLAS_NUM_THREADS=1 \
+	DS4SERVE_TEST_KERNELS=build/$1 DS4SERVE_TEST_BACKENDS=cpu $(BIN)/python -m pytest --capture=sys \
+	--ignore tests/devices/cuda --ignore tests/devices/reference -k 'not deepseek4-portable' \
+	tests/devices tests/engine/test_streaming.py $(ARGS)
+endef
+
+.PHONY: help serve test test-gpu test-slow test-sanitizers lint bench format build install
 
 help: ## List these targets. ARGS="..." goes to the command that a target runs
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-10s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-15s %s\n", $$1, $$2}'
 
 serve: .venv/.run build ## Serve the default model, or ARGS="MODEL --flag ..."
 	@exec $(BIN)/ds4serve serve $(ARGS)
@@ -34,6 +47,10 @@ test-gpu: $(if $(PREINSTALLED),,install) build ## Run the tests that need a GPU;
 
 test-slow: install build ## Run the soaks, fuzzing and emulated kernels
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-sanitizers: install ## Run the CPU back end's tests under ASan and UBSan, then TSan; needs Linux and GCC
+	$(call sanitized,asan,address$(COMMA)undefined)
+	$(call sanitized,tsan,thread)
 
 bench: .venv/.run build ## Time the default model, or ARGS="MODEL --flag ..."
 	@$(BIN)/ds4serve bench $(ARGS)

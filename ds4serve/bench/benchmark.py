@@ -10,10 +10,10 @@ from ds4serve.bench.cases import Case, Course, Run
 from ds4serve.bench.limit import Limit
 from ds4serve.bench.ours import measure_bandwidths, our_engine
 from ds4serve.bench.peer import llama_server, partial_characters
+from ds4serve.bench.room import with_room
 from ds4serve.bench.timing import Contender
 from ds4serve.engine.plan import Plan
 from ds4serve.engine.startup import preview
-from ds4serve.errors import UserError
 from ds4serve.models.architectures import architecture_of
 from ds4serve.settings import EngineSettings
 from ds4serve.weights.file import ModelFile
@@ -61,7 +61,8 @@ def benchmark(
 ) -> Outcome:
     """A peer may need all the memory too, so then each round loads and unloads both in turn."""
     architecture = architecture_of(file)
-    settings = _fitted(settings, cases, architecture.context)
+    context, streams = max(case.context for case in cases), max(case.streams for case in cases)
+    settings = with_room(settings, architecture, context, streams, prefix_cache=False)
     plan = preview(file, settings)
     limit = Limit.of(file, architecture, measure_bandwidths(architecture, plan))
     peer_flags = [*peer_flags_for(file, plan), *peer.flags] if peer else []
@@ -97,17 +98,6 @@ def benchmark(
             for index, case in enumerate(cases)
         ],
     )
-
-
-def _fitted(settings: EngineSettings, cases: list[Case], model_context: int) -> EngineSettings:
-    """The context and the batch are just large enough for the cases, unless they were given."""
-    context, streams = max(case.context for case in cases), max(case.streams for case in cases)
-    if context > (available := settings.ctx or model_context):
-        raise UserError(f"these cases need a context of {context}, and have {available}: lower --prompt or --depth")
-    batch = settings.batched_session if "batched_session" in settings.model_fields_set else streams
-    if batch < streams:
-        raise UserError(f"--streams {streams} is more than --batched-session {batch}")
-    return settings.model_copy(update={"ctx": settings.ctx or context, "batched_session": batch, "prefix_cache": False})
 
 
 def peer_flags_for(file: ModelFile, plan: Plan) -> list[str]:

@@ -82,6 +82,11 @@ def test_a_peer_takes_turns_with_us(tiny_granite, fake_peer):
     assert outcome.peer_command.endswith("-t 1")
 
 
+def test_streams_that_fit_in_one_page_each_still_decode_together(tiny_granite):
+    outcome = benchmark(ModelFile.open(tiny_granite), SETTINGS, [Case("decode", 4, 4, 30)], 1, None, print)
+    assert outcome.results[0].tokens_per_second > 0
+
+
 def test_a_peer_that_cannot_start_says_why(tiny_granite, fake_peer):
     with pytest.raises(UserError, match="--peer .* invalid argument: --bad"):
         benchmark(ModelFile.open(tiny_granite), SETTINGS, [Case("prefill", 1, 8)], 1, Peer(fake_peer, ["--bad"]), print)

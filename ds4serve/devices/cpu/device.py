@@ -122,6 +122,6 @@ class CpuDevice:
 
 
 def _release(machine: Machine, loader: Loader, heap: Heap) -> None:
-    machine.close()
-    loader.close()
+    if machine.close():
+        loader.close()
     heap.release()

@@ -28,8 +28,9 @@ class OpenFile:
         self._samples: dict[int, bytes] = {}  # by offset
 
     def watch(self, tensor: Tensor) -> None:
-        """Notes how a tensor begins that steps will read."""
-        self._samples[tensor.offset] = self._sample(tensor.offset)
+        """Notes both ends of a tensor that steps will read."""
+        for offset in (tensor.offset, tensor.offset + max(tensor.nbytes - SAMPLE_BYTES, 0)):
+            self._samples[offset] = self._sample(offset)
 
     def check_unchanged(self) -> None:
         """A file may be touched, cut short and made whole again. Other weights in it would give wrong tokens."""

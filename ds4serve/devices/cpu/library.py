@@ -78,10 +78,11 @@ class Machine:
         if self._failure:
             raise DeviceError(self._failure)
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """Whether the files may be closed too: a reader that is stuck in one still uses its descriptor."""
         self._failure = "the CPU device is closed"
-        self._library.close_machine(self._handle)
-        self._handle = ctypes.c_void_p()
+        handle, self._handle = self._handle, ctypes.c_void_p()
+        return bool(self._library.close_machine(handle))
 
 
 def _load(instruction_set: str) -> ctypes.CDLL:
@@ -94,7 +95,7 @@ def _load(instruction_set: str) -> ctypes.CDLL:
         raise UserError(f"the CPU kernels can't be loaded ({error}); run `make build`, or reinstall ds4serve") from None
     pointer, integer, text = ctypes.c_void_p, ctypes.c_int64, ctypes.c_char_p
     library.instruction_sets.restype = library.open_machine.restype = library.run_step.restype = text
-    library.close_machine.restype = library.take_reads.restype = None
+    library.close_machine.restype, library.take_reads.restype = ctypes.c_bool, None
     library.open_machine.argtypes = [integer, integer, integer, text, integer, ctypes.c_double, pointer]
     library.take_reads.argtypes = [pointer, pointer]
     library.run_step.argtypes = [pointer, text, integer]

@@ -123,6 +123,14 @@ def test_a_file_may_be_touched_but_not_given_other_weights(layers):
             streamed.step(ONE_ROW_EACH)
 
 
+def test_a_file_that_grows_back_with_a_hole_counts_as_overwritten(layers):
+    path = layers[0].up.path
+    with Streamed(layers, 0) as streamed, pytest.raises(DeviceError, match="overwritten"):
+        for nbytes in (5000, path.stat().st_size):
+            os.truncate(path, nbytes)
+            streamed.step(ONE_ROW_EACH)
+
+
 @settings(max_examples=20, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     slots=st.integers(1, 47),

@@ -98,7 +98,11 @@ EXPORTED void take_reads(Machine* machine, Reads* out) {
           machine->losses.cause().c_str()};
 }
 
-EXPORTED void close_machine(Machine* machine) { delete machine; }
+// False if a reader is stuck, and so still uses its file.
+EXPORTED bool close_machine(Machine* machine) {
+  std::unique_ptr<Machine> owned(machine);
+  return !owned || owned->reader.close();
+}
 
 EXPORTED const char* run_step(Machine* machine, const byte* calls, Int bytes) {
   const char* failure = failure_of([&] {

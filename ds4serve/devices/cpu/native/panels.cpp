@@ -26,6 +26,8 @@ void interleave(const byte* rows, Int row_bytes, Int bytes, byte* out) {
   Int at = 0;
   if constexpr (UNIT == 2) {
     for (; at + 16 <= bytes; at += 16) {
+      // Sixteen rows at once defeat the processor's prefetcher, so the next panel is fetched in order.
+      for (int line = 0; line < 4; line++) __builtin_prefetch(rows + (row_bytes + at) * PANEL + 64 * line);
       for (int row = 0; row < PANEL; row += 8) {
         Units square[8];
         for (int i = 0; i < 8; i++) std::memcpy(&square[i], rows + (row + i) * row_bytes + at, 16);

@@ -86,7 +86,8 @@ Reader::Reader(int threads, int64_t chunk_bytes, double timeout_seconds)
       chunk_bytes_(round_up(std::max<int64_t>(chunk_bytes, 1))),
       timeout_(timeout_seconds) {}
 
-Reader::~Reader() {
+bool Reader::close() {
+  if (threads_.empty()) return true;
   std::unique_lock lock(queue_->mutex);
   queue_->closing = true;
   queue_->chunks.clear();
@@ -94,6 +95,8 @@ Reader::~Reader() {
   bool idle = queue_->progress.wait_for(lock, LAST_WAIT, [this] { return !queue_->busy_threads; });
   lock.unlock();
   for (std::thread& thread : threads_) idle ? thread.join() : thread.detach();
+  threads_.clear();
+  return idle;
 }
 
 std::shared_ptr<Reading> Reader::start(std::span<const Extent> extents, std::shared_ptr<unsigned char> buffer) {

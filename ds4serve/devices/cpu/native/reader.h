@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-// An open file. Whoever opened it keeps it open for as long as the reader lives.
+// An open file. Whoever opened it keeps it open until `Reader::close` has succeeded.
 struct Source {
   const char* path;
   int64_t descriptor;
@@ -67,7 +67,10 @@ class Reader {
 
   // The threads start when they are first needed.
   Reader(int threads, int64_t chunk_bytes, double timeout_seconds);
-  ~Reader();
+  ~Reader() { close(); }
+
+  // Ends the threads. False means that some are stuck in a read, and were left to end by themselves.
+  bool close();
 
   // Queues all chunks, behind those of earlier calls. The buffer must be aligned, with `room_for` each extent.
   std::shared_ptr<Reading> start(std::span<const Extent> extents, std::shared_ptr<unsigned char> buffer);
