@@ -25,7 +25,7 @@ class EngineSettings(Section):
     ctx: Annotated[int | None, Shown("N", "the model's own, cut to fit")] = Field(None, ge=2)
     """Most tokens in one sequence, prompt and reply together."""
 
-    prefill_chunk: Annotated[int | None, Shown("N", "from the memory plan")] = Field(None, ge=1)
+    prefill_chunk: Annotated[int | None, Shown("N", "from the memory plan")] = Field(None, ge=1, le=32768)
     """Most prompt tokens in one step."""
 
     batched_session: Annotated[int, Shown("N")] = Field(8, ge=1, le=MAX_BATCHED_SESSION)

@@ -156,9 +156,8 @@ def _dequantize(stored, kind, device):
     def dequantize(span):
         return gguf.dequantize(stored[span].reshape(1, -1), kind)  # as one row, since gguf loops over rows
 
-    with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
-        for span, piece in zip(spans, pool.map(dequantize, spans), strict=True):
-            values[span] = torch.from_numpy(piece).view(-1, block_size)
+    with ThreadPoolExecutor(min(os.cpu_count(), 6)) as pool:
+        values[:period] = torch.from_numpy(np.concatenate(list(pool.map(dequantize, spans)), 1)).view(-1, block_size)
     for start in range(period, len(blocks), period):
         values[start : start + period] = values[: min(period, len(blocks) - start)]
     return values

@@ -8,7 +8,6 @@ from ds4serve.devices.cuda.launcher import Launcher, divide_up, instance, thread
 from ds4serve.devices.cuda.scratch import MOST_SPLIT_ROWS, Scratch, take_partials, take_scores
 
 ROUNDINGS = {"none": "EXACT", "fp8": "FP8", "fp4": "FP4"}
-MOST_GRID_ROWS = 65535  # CUDA's limit on a grid's second dimension
 
 
 class AttentionOps:

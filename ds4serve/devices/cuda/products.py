@@ -14,9 +14,7 @@ from ds4serve.weights.tensor import QuantType
 
 MOST_NARROW_ROWS = 192
 WIDE_JOB = 64
-WIDE_STAGE_BYTES = WIDE_JOB * 320
-WIDE_EXPERTS = (2, 2, 2)  # tiles for each warp, stages, and blocks for each processor
-TWO_BIT_TYPES = (QuantType.IQ2_XXS, QuantType.Q2_K)
+WIDE_RING_BYTES = 3 * WIDE_JOB * 320
 STREAMED_WARPS, STREAMED_BLOCKS = 4, 4  # in a block, and on a processor
 CODEBOOK_BYTES = 256 * 8 * 16
 
@@ -50,11 +48,9 @@ def tiling_of(run: Run, groups: int, fan: int, store: str, job_size: int) -> Til
     shape = instance("Shape", run.type, run.rows // groups, run.columns, groups, span, fan, store)
     tiles, codebook_bytes = divide_up(run.rows // groups, TILE), CODEBOOK_BYTES * (run.type == QuantType.IQ2_XXS)
     if job_size == WIDE_JOB:
-        per_warp, stages, resident = WIDE_EXPERTS if fan and run.type in TWO_BIT_TYPES else (2, 3, 1)
-        if run.type == QuantType.F16:  # halves take too many registers
-            per_warp = 1
-        kernel, blocks = instance("wide", shape, per_warp, stages, resident), groups * divide_up(tiles, 8 * per_warp)
-        return Tiling(kernel, blocks, 256, codebook_bytes + stages * WIDE_STAGE_BYTES)
+        per_warp = 1 if run.type == QuantType.F16 else 2  # halves take too many registers for two
+        blocks = groups * divide_up(tiles, 8 * per_warp)
+        return Tiling(instance("wide", shape, per_warp), blocks, 256, codebook_bytes + WIDE_RING_BYTES)
     if fan:
         kernel = instance("streamed", shape, STREAMED_WARPS, STREAMED_BLOCKS)
         return Tiling(kernel, tiles, 32 * STREAMED_WARPS, codebook_bytes)

@@ -194,10 +194,10 @@ __global__ void __launch_bounds__(32 * WARPS, RESIDENT_BLOCKS) streamed(P p) {
 // For many tokens, where the tensor cores are the limit. Each of 8 warps takes TILES tiles for 64 tokens, so a weight
 // is unpacked once for 8 mmas. The tokens' steps pass through a ring in shared memory, with a stride that puts the two
 // tokens that are read together in different banks.
-template <class P, int TILES, int STAGES, int RESIDENT_BLOCKS>
-__global__ void __launch_bounds__(256, RESIDENT_BLOCKS) wide(P p) {
+template <class P, int TILES>
+__global__ void __launch_bounds__(256, 1) wide(P p) {
   using S = typename P::S;
-  constexpr int TOKENS = 64, STRIDE = 20, BLOCKS = divide_up(P::tiles, 8 * TILES);
+  constexpr int TOKENS = 64, STAGES = 3, STRIDE = 20, BLOCKS = divide_up(P::tiles, 8 * TILES);
   // The next step's weights load during this one. Of wide types, half wait until registers come free.
   constexpr int EARLY = S::F::vectors < 4 ? S::F::vectors : S::F::vectors / 2;
   auto ring = (uint4(*)[TOKENS][STRIDE])(dynamic_shared() + CODEBOOK_BYTES<P::type>);
