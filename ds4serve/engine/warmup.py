@@ -25,13 +25,16 @@ def warm_up(runner: Runner) -> None:
 
 
 class _Steps:
-    """Steps of made-up sequences. They all use the same pages, and read whatever those hold."""
+    """Steps of made-up sequences. They read whatever their pages hold, and share them if the pool is small."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._plan = runner, runner.plan
         kv = self._plan.kv
-        pages = tuple(range(-(-self._plan.context // kv.page_tokens)))
-        self._changes: list[Change] = [TableEntries(slot, 0, pages) for slot in range(kv.sequences)]
+        pages, apart = range(-(-self._plan.context // kv.page_tokens)), kv.pages // kv.sequences
+        self._changes: list[Change] = [
+            TableEntries(slot, 0, tuple((slot * apart + page) % kv.pages for page in pages))
+            for slot in range(kv.sequences)
+        ]
         if kv.pages > 1:
             self._changes.append(Copy("pages", 0, 1))
 
