@@ -1,16 +1,20 @@
 """The gateway's routes."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from ds4serve.api import tokens
+from ds4serve.api.access import OPEN, Access, Guard
 from ds4serve.api.body import read_body
 from ds4serve.api.errors import ApiError
 from ds4serve.api.exchange import Exchange, Translation
@@ -18,8 +22,10 @@ from ds4serve.api.generator import TokenGenerator, UnavailableError
 from ds4serve.api.openai.chat import translate_chat
 from ds4serve.api.openai.completions import translate_completion
 from ds4serve.api.openai.wire import Json, error_body, to_json
+from ds4serve.api.request_log import RequestLog
 from ds4serve.api.run import run_job
 from ds4serve.api.served import ServedModel
+from ds4serve.api.ticket import Ticket
 from ds4serve.chat.formats import renderer_for
 from ds4serve.chat.tokenizer import Tokenizer
 from ds4serve.errors import UserError
@@ -27,11 +33,18 @@ from ds4serve.weights.file import ModelFile
 
 _INLINE_BODY_BYTES = 2048  # below this, a thread costs more than the work
 _LARGE_BODY_BYTES = 256 * 1024
+_EXPOSED_HEADERS = ["retry-after", "x-ds4serve-replica", "x-request-id"]
 
 T = TypeVar("T")
 
 
-def create_app(generator: TokenGenerator, file: ModelFile, model_name: str) -> FastAPI:
+def create_app(
+    generator: TokenGenerator,
+    file: ModelFile,
+    model_name: str,
+    access: Access = OPEN,
+    request_log: RequestLog | None = None,
+) -> FastAPI:
     """The HTTP application. It asks nothing of `generator` before the first request."""
     tokenizer = Tokenizer.of(file)
     renderer = renderer_for(file.architecture, tokenizer)
@@ -43,6 +56,10 @@ def create_app(generator: TokenGenerator, file: ModelFile, model_name: str) -> F
     for kind in (ApiError, UserError, UnavailableError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
     app.add_exception_handler(Exception, _crash_response)
+    app.add_middleware(Guard, access)
+    if access.origins:  # outside the guard, as a browser's preflight request has no key
+        allowed = {"allow_origins": access.origins, "allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, expose_headers=_EXPOSED_HEADERS, **cast(Any, allowed))
 
     async def interpret(request: Request, read: Callable[[bytes, ServedModel], T]) -> T:
         body = await read_body(request)
@@ -53,8 +70,29 @@ def create_app(generator: TokenGenerator, file: ModelFile, model_name: str) -> F
         return await asyncio.get_running_loop().run_in_executor(threads, read, body, model)
 
     async def generate(request: Request, translate: Callable[[bytes, ServedModel], Translation]) -> Response:
-        translation = await interpret(request, translate)
-        return Exchange(translation, run_job(translation.job, generator, tokenizer))
+        ticket = Ticket(request.scope["path"], id=f"req-{secrets.token_hex(12)}")
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                translation = await interpret(request, translate)
+                job = translation.job
+                ticket.id, ticket.session = job.id, request.headers.get("x-session-id") or job.session
+                await Exchange(translation, run_job(job, generator, tokenizer, ticket), ticket)(scope, receive, send)
+            except (ApiError, UserError, UnavailableError, ClientDisconnect) as error:
+                response = await _error_response(request, error)
+                response.headers.update(ticket.headers)
+                ticket.status, ticket.finish = response.status_code, "error"
+                await response(scope, receive, send)
+            except Exception:
+                ticket.status, ticket.finish = 500, "error"
+                raise
+            finally:
+                ticket.seconds = time.monotonic() - ticket.arrived
+                generator.record(ticket)
+                if request_log:
+                    request_log.add(ticket)
+
+        return _Deferred(respond)
 
     def model_card() -> Json:
         lengths = {"max_model_len": generator.context, "context_length": generator.context}
@@ -92,11 +130,26 @@ def create_app(generator: TokenGenerator, file: ModelFile, model_name: str) -> F
     async def ready() -> Response:
         return _probe(await generator.is_ready(), "ready")
 
+    @app.get("/status")
+    async def status() -> Response:
+        return _json(to_json({"model": model_name, **await generator.status()}))
+
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(await generator.metrics(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return app
+
+
+class _Deferred(Response):
+    """Lets a route send its response itself, and go on afterwards."""
+
+    def __init__(self, respond: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._respond(scope, receive, send)
 
 
 def _json(body: str, status: int = 200) -> Response:

@@ -2,7 +2,7 @@
 
 import logging
 
-from ds4serve.api.generator import UnavailableError
+from ds4serve.api.generator import OverloadedError, UnavailableError
 from ds4serve.chat.tokenizer import TooManyTokensError
 from ds4serve.errors import UserError
 
@@ -28,6 +28,8 @@ class ApiError(Exception):
             return cls(f"This model's maximum context length is exceeded: {error}.", code="context_length_exceeded")
         if isinstance(error, UserError):
             return cls(str(error))
+        if isinstance(error, OverloadedError):
+            return cls(str(error), status=429, code="queue_full")
         if isinstance(error, UnavailableError):
             return cls(str(error), status=503, code="unavailable")
         _log.error("a request failed", exc_info=error)
@@ -35,7 +37,9 @@ class ApiError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"retry-after": "1"} if self.status == 503 else {}
+        if self.status == 401:
+            return {"www-authenticate": "Bearer"}
+        return {"retry-after": "1"} if self.status in (429, 503) else {}
 
 
 class ContextLengthError(ApiError):

@@ -1,6 +1,7 @@
 """One HTTP exchange, from a translated request to the last byte of its response."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ds4serve.api.errors import ApiError
-from ds4serve.api.job import Event, Job, Usage
+from ds4serve.api.job import Event, Finish, Job, Usage
 from ds4serve.api.limits import MAX_HELD_VALUES
+from ds4serve.api.ticket import Ticket
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -53,10 +55,12 @@ class Exchange(Response):
     The status waits for the first event. Until then a failure is raised, for the application to answer.
     """
 
-    def __init__(self, translation: Translation, events: AsyncGenerator[Event, None]) -> None:
+    def __init__(self, translation: Translation, events: AsyncGenerator[Event, None], ticket: Ticket) -> None:
         super().__init__()
         self._translation = translation
         self._events = events
+        self._ticket = ticket
+        self._finish: Finish = "stop"  # of the reply that ended last
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
@@ -64,16 +68,18 @@ class Exchange(Response):
                 if self._translation.stream:
                     await self._stream(send)
                 else:
-                    await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+                    body = await self._whole()
+                    self._ticket.status, self._ticket.finish = 200, self._finish
+                    await Response(body, 200, self._ticket.headers, "application/json")(scope, receive, send)
 
         await _unless_client_leaves(respond, receive)
 
     async def _whole(self) -> bytes:
-        job, writer, usage = self._translation.job, self._translation.writer, Usage()
+        job, writer, usage = self._translation.job, self._translation.writer, self._ticket.usage
         replies: list[list[Event]] = [[] for _ in range(job.replies)]
         try:
             async for event in self._events:
-                usage.add(job, event)
+                self._count(event)
                 replies[event.index].append(event)
                 if self._values(usage.completion_tokens) > MAX_HELD_VALUES:
                     limit = f"{MAX_HELD_VALUES} tokens and alternatives"
@@ -88,17 +94,18 @@ class Exchange(Response):
         return await asyncio.to_thread(write) if self._is_heavy(usage.completion_tokens + echoed) else write()
 
     async def _stream(self, send: Send) -> None:
-        job, writer, usage = self._translation.job, self._translation.writer, Usage()
+        job, writer, usage = self._translation.job, self._translation.writer, self._ticket.usage
         unechoed = set(range(job.replies) if self._translation.echo else ())
         started = False
         try:
             async for event in self._events:
                 if not started:
-                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                    started = True
+                    headers = [(name.encode(), value.encode()) for name, value in self._ticket.headers.items()]
+                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + headers})
+                    started, self._ticket.status = True, 200
                 if not event.tokens and not event.finish:
                     continue
-                usage.add(job, event)
+                self._count(event)
                 tokens = len(event.tokens)
                 if event.index in unechoed:
                     unechoed.remove(event.index)
@@ -106,12 +113,19 @@ class Exchange(Response):
                 data = await asyncio.to_thread(writer.event, event) if self._is_heavy(tokens) else writer.event(event)
                 if data:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
-            last = writer.end(usage)
+            last, self._ticket.finish = writer.end(usage), self._finish
         except Exception as error:
             if not started:
                 raise ApiError.of(error) from None
-            last = writer.failure(ApiError.of(error))
+            last, self._ticket.finish = writer.failure(ApiError.of(error)), "error"
         await send({"type": "http.response.body", "body": last})
+
+    def _count(self, event: Event) -> None:
+        ticket = self._ticket
+        ticket.usage.add(self._translation.job, event)
+        self._finish = event.finish or self._finish
+        if event.tokens and ticket.first_token_seconds is None:
+            ticket.first_token_seconds = time.monotonic() - ticket.arrived
 
     def _is_heavy(self, tokens: int) -> bool:
         return self._values(tokens) > _INLINE_VALUES

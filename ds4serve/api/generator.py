@@ -3,11 +3,16 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
+from ds4serve.api.ticket import Ticket
 from ds4serve.engine.request import Request, Update
 
 
 class UnavailableError(Exception):
     """No replica can take the request now. The message is one line; the client gets a 503 and may retry."""
+
+
+class OverloadedError(UnavailableError):
+    """The queue is full. The client gets a 429."""
 
 
 class TokenGenerator(Protocol):
@@ -25,13 +30,16 @@ class TokenGenerator(Protocol):
     def batched_session(self) -> int:
         """Sequences that can run at once. One HTTP request keeps no more than this many in flight."""
 
-    def generate(self, request: Request) -> AsyncGenerator[Update, None]:
+    def generate(self, request: Request, ticket: Ticket) -> AsyncGenerator[Update, None]:
         """Stream a request's updates, up to the one with `finish` set.
 
         A streamed HTTP response starts at the first update, which may be empty. Until then, raising `UserError`
         gives a 400 and `UnavailableError` a 503. Later, any exception or an update that finishes with "error" ends
         the response with an error event. Closing the stream, or cancelling a wait on it, must stop the work.
         """
+
+    def record(self, ticket: Ticket) -> None:
+        """Counts a request whose response has ended."""
 
     async def is_ready(self) -> bool:
         """Whether a new request would be served: some replica is warm, and the server is not draining."""
@@ -41,3 +49,6 @@ class TokenGenerator(Protocol):
 
     async def metrics(self) -> str:
         """Every metric, in the Prometheus text format."""
+
+    async def status(self) -> dict[str, object]:
+        """The replicas and their states, as JSON values."""

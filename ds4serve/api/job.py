@@ -26,6 +26,7 @@ class Job:
     top_logprobs: int | None = None
     score_prompt: bool = False
     cache_salt: str = ""
+    session: str = ""
 
     @property
     def replies(self) -> int:

@@ -8,16 +8,17 @@ from dataclasses import replace
 from ds4serve.api.errors import ApiError
 from ds4serve.api.generator import TokenGenerator
 from ds4serve.api.job import Event, Finish, Job
+from ds4serve.api.ticket import Ticket
 from ds4serve.chat.reply import Reply
 from ds4serve.chat.tokenizer import Tokenizer
 from ds4serve.engine.request import Logprob, Request
 
 
-def run_job(job: Job, generator: TokenGenerator, tokenizer: Tokenizer) -> AsyncGenerator[Event, None]:
+def run_job(job: Job, generator: TokenGenerator, tokenizer: Tokenizer, ticket: Ticket) -> AsyncGenerator[Event, None]:
     """The events of all replies. If one fails, all do. Closing the stream stops all work."""
     if job.replies == 1:
-        return _run_reply(job, 0, generator, tokenizer)
-    return _run_replies(job, generator, tokenizer)
+        return _run_reply(job, 0, generator, tokenizer, ticket)
+    return _run_replies(job, generator, tokenizer, ticket)
 
 
 def _request(job: Job, index: int, context: int) -> Request:
@@ -37,11 +38,11 @@ def _request(job: Job, index: int, context: int) -> Request:
 
 
 async def _run_reply(
-    job: Job, index: int, generator: TokenGenerator, tokenizer: Tokenizer
+    job: Job, index: int, generator: TokenGenerator, tokenizer: Tokenizer, ticket: Ticket
 ) -> AsyncGenerator[Event, None]:
     reply = Reply(tokenizer, job.stops, job.prompts[index // job.n].reasoning_end)
     prompt_logprobs: tuple[Logprob, ...] = ()
-    async with aclosing(generator.generate(_request(job, index, generator.context))) as updates:
+    async with aclosing(generator.generate(_request(job, index, generator.context), ticket)) as updates:
         async for update in updates:
             prompt_logprobs += update.prompt_logprobs
             used = 0  # tokens past a stop string don't count, so that how they were batched doesn't show
@@ -71,7 +72,9 @@ async def _run_reply(
     yield event  # only now, so that a slow client doesn't keep a stopped sequence running
 
 
-async def _run_replies(job: Job, generator: TokenGenerator, tokenizer: Tokenizer) -> AsyncGenerator[Event, None]:
+async def _run_replies(
+    job: Job, generator: TokenGenerator, tokenizer: Tokenizer, ticket: Ticket
+) -> AsyncGenerator[Event, None]:
     """Run at most a batch of replies at a time, so that other clients queue behind those and not behind all."""
     width = min(job.replies, generator.batched_session)
     events: asyncio.Queue[Event | Exception] = asyncio.Queue(width)
@@ -82,7 +85,7 @@ async def _run_replies(job: Job, generator: TokenGenerator, tokenizer: Tokenizer
             for index in indices:
                 if index % job.n:  # let the first choice put the prompt in the prefix cache
                     await prefilled[index // job.n].wait()
-                async with aclosing(_run_reply(job, index, generator, tokenizer)) as reply:
+                async with aclosing(_run_reply(job, index, generator, tokenizer, ticket)) as reply:
                     async for event in reply:
                         if event.tokens or event.finish:
                             prefilled[index // job.n].set()

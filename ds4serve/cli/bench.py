@@ -13,6 +13,7 @@ from ds4serve.bench.cases import Case
 from ds4serve.cli.flags import add_settings, at_least, read_settings
 from ds4serve.cli.model import add_model, open_model
 from ds4serve.cli.modes import add_modes, run_mode
+from ds4serve.cli.sessions import add_sessions, bench_url
 from ds4serve.cli.table import table
 from ds4serve.errors import UserError
 from ds4serve.settings import MAX_BATCHED_SESSION, EngineSettings
@@ -42,10 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     add_modes(parser)
+    add_sessions(parser)
     add_settings(parser, EngineSettings, without=["prefix_cache"])
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.url:
+        if arguments.mode or arguments.peer:
+            raise UserError("--url takes no mode and no --peer")
+        bench_url(arguments)
+        return
     settings, cases, peer = read_settings(EngineSettings, arguments), _cases(arguments), _peer(arguments)
     file = open_model(arguments)
     if arguments.mode:

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from ds4serve.cli.flags import at_least
+from ds4serve.cli.flags import add_client_key, at_least, key_headers
 from ds4serve.errors import UserError
 
 CONNECT_TIMEOUT_SECONDS = 5
@@ -18,6 +18,7 @@ CONNECT_TIMEOUT_SECONDS = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each line is a message. /clear forgets the conversation, Ctrl-C stops a reply, Ctrl-D leaves."
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="The server. Default: %(default)s.")
+    add_client_key(parser)
     parser.add_argument("--system", metavar="TEXT", help="A system message.")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy. Default: the server's.")
     parser.add_argument("--max-tokens", type=at_least(1), metavar="N", help="Most tokens in a reply.")
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     try:
         timeout = httpx.Timeout(None, connect=CONNECT_TIMEOUT_SECONDS)
-        with httpx.Client(base_url=url, timeout=timeout) as client:
+        with httpx.Client(base_url=url, timeout=timeout, headers=key_headers(arguments)) as client:
             model = _checked(client.get("/v1/models")).json()["data"][0]["id"]
             _converse(client, options | {"model": model, "stream": True}, opening)
     except (httpx.HTTPError, httpx.InvalidURL) as error:

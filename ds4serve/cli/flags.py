@@ -83,7 +83,7 @@ def read_settings(section: type[S], arguments: argparse.Namespace) -> S:
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        raise UserError(f"{origins[str(first['loc'][0])]}: {reason}") from None
+        raise UserError(f"{origins[str(first['loc'][0])]}: {reason}" if first["loc"] else reason) from None
 
 
 def size(text: str) -> int:
@@ -100,3 +100,14 @@ def at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+def add_client_key(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--api-key", metavar="KEY", help="The key of the server at --url. Default: DS4SERVE_API_KEY.")
+
+
+def key_headers(arguments: argparse.Namespace) -> dict[str, str]:
+    key = arguments.api_key or os.environ.get(variable_of("api_key"))
+    if key and not all("!" <= char <= "~" for char in key):  # or the HTTP client's error would show it
+        raise UserError("--api-key: a key is ASCII characters, without spaces")
+    return {"authorization": f"Bearer {key}"} if key else {}

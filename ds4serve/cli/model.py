@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from ds4serve.chat.tokenizer import check_tokenizer
 from ds4serve.cli.flags import variable_of
 from ds4serve.models.architectures import architecture_of
 from ds4serve.weights.file import ModelFile
@@ -22,4 +23,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def open_model(arguments: argparse.Namespace) -> ModelFile:
     """Downloads and converts as needed. An unsupported model is refused before its download."""
-    return ModelFile.open(resolve(arguments.model, check=architecture_of).absolute())
+    return ModelFile.open(resolve(arguments.model, check=_check).absolute())
+
+
+def _check(file: ModelFile) -> None:
+    architecture_of(file)
+    check_tokenizer(file)

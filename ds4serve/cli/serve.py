@@ -2,17 +2,23 @@
 
 import argparse
 import json
+import logging
 import socket
+from ipaddress import ip_address
 
+from ds4serve.api.access import Access
 from ds4serve.cli.flags import add_settings, read_settings
 from ds4serve.cli.model import add_model, open_model
-from ds4serve.cluster.environment import configure_embedded_ray
-from ds4serve.engine.startup import preview
+from ds4serve.cluster.environment import configure_embedded_ray, configure_joined_ray
+from ds4serve.engine.host import Host
+from ds4serve.engine.startup import Share, preview
 from ds4serve.engine.stats import EngineInfo
 from ds4serve.errors import UserError
 from ds4serve.settings import Settings
 
 BACKLOG = 2048
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,17 +28,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = read_settings(Settings, arguments)
+    access = Access.of(settings)
     with _listen(settings.host, settings.port) as listener:
+        if access.key_digest is None and not ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning(f"warning: anyone who can reach {settings.host} can use this server; set --api-key")
         file = open_model(arguments)
-        preview(file, settings)  # what can't fit is refused before Ray starts
+        if not settings.ray_address:  # another cluster's machines aren't known here
+            preview(file, settings, share=_share(settings))  # what can't fit is refused before Ray starts
         name = settings.served_model_name or file.name
         url = _url_of(listener)
         print(f"Loading {name} from {file.path}", flush=True)
 
-        configure_embedded_ray()
+        def announce(info: EngineInfo, ready: int, wanted: int) -> None:
+            print(_greeting(info, ready, wanted, url, keyed=access.key_digest is not None), flush=True)
+
+        (configure_joined_ray if settings.ray_address else configure_embedded_ray)()
         from ds4serve.cluster.server import run_server  # imports Ray, which is slow and reads the variables
 
-        run_server(file, name, settings, listener, lambda info: print(_greeting(info, url), flush=True))
+        run_server(file, name, settings, access, listener, announce)
+
+
+def _share(settings: Settings) -> Share:
+    count = settings.replicas or settings.max_replicas or 1
+    return Share(settings.gpus_per_replica, Host().available_bytes() // count if count > 1 else None)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -50,13 +68,15 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _greeting(info: EngineInfo, url: str) -> str:
+def _greeting(info: EngineInfo, ready: int, wanted: int, url: str, *, keyed: bool) -> str:
+    key = ' -H "Authorization: Bearer $DS4SERVE_API_KEY"' if keyed else ""
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32})
     return "\n".join(
         [
             f"Device: {info.device_note}",
             *info.plan_lines,
+            *([f"Replicas: {ready} of {wanted} ready, each with a plan like this"] if wanted > 1 else []),
             f"Ready at {url}",
-            f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'",
+            f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'",
         ]
     )

@@ -12,11 +12,15 @@ _PRIVATE = {
 }
 
 _SHORT_TOKEN_PATH = {
-    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "RAY_SERVE_LOG_TO_STDERR": "0",
+}
+
+_DEPENDABLE = {
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 2**20),  # a prompt of a million tokens is over Ray's 4 MiB
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica can't drain
+    "SPT_NOENV": "1",  # or naming a process overwrites its environment, where the janitor looks for its mark
 }
 
 _LEAN = {
@@ -36,9 +40,19 @@ _LEAN = {
     "RAY_ROTATION_BACKUP_COUNT": "1",
 }
 
+# Ray would try a wrong address for many minutes.
+_IMPATIENT = {"RAY_py_gcs_connect_timeout_s": "5", "RAY_NUM_REDIS_GET_RETRIES": "1"}
+
 
 def configure_embedded_ray() -> None:
     """Call this before Ray is imported."""
-    os.environ.update(_PRIVATE | _SHORT_TOKEN_PATH, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(_PRIVATE | _SHORT_TOKEN_PATH | _DEPENDABLE, RAY_AUTH_TOKEN=secrets.token_hex(32))
     for name, value in _LEAN.items():
+        os.environ.setdefault(name, value)
+
+
+def configure_joined_ray() -> None:
+    """Call this before Ray is imported. The cluster's own variables, such as its token, are the user's to set."""
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_AUTO_CONNECT="0", RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1")
+    for name, value in _IMPATIENT.items():
         os.environ.setdefault(name, value)

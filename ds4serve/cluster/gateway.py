@@ -1,57 +1,52 @@
-"""The gateway's way to the replicas."""
+"""The gateway's way to the replicas: admission, routing and failover. It knows nothing of Ray."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import suppress
-from typing import Any, cast
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import count
 
-from grpc import RpcError
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
-
-from ds4serve.api.generator import UnavailableError
+from ds4serve.api.generator import OverloadedError, UnavailableError
+from ds4serve.api.ticket import Ticket
+from ds4serve.cluster.attempt import Attempt
+from ds4serve.cluster.fingerprint import Fingerprint
+from ds4serve.cluster.fleet import Fleet
+from ds4serve.cluster.member import Member
+from ds4serve.cluster.meters import Tally
 from ds4serve.cluster.metrics import render
-from ds4serve.cluster.report import Refusal, Report
+from ds4serve.cluster.prefixes import Keys, key_of, prefix_keys
+from ds4serve.cluster.report import Origin, Refusal
+from ds4serve.cluster.routing import Demand, choose, take
+from ds4serve.cluster.status import status_of
 from ds4serve.engine.request import Request, Update
 from ds4serve.engine.stats import EngineInfo
 from ds4serve.errors import UserError
+from ds4serve.settings import Settings
 
-REPORT_TIMEOUT_SECONDS = 3.0
-CLOSE_TIMEOUT_SECONDS = 10.0
 RECOVERY_SECONDS = 600.0  # for a replacement to load, before the server asks for its own restart
+MOST_LOSSES = 3  # of replicas under one request, with no token in between
 
 _LOADING = "the model is still loading"
-_LOST = "the replica stopped, and is being replaced"
-_REPLICA_ERRORS = (RayError, RayServeException, RpcError)
-
-Messages = DeploymentResponseGenerator[Update | Refusal]
-
-log = logging.getLogger(__name__)
+_SHUTDOWN = "the server is shutting down"
 
 
 class Gateway:
-    """A `TokenGenerator` over a deployment of `Replica`. Someone has to call `refresh` about once a second."""
+    """A `TokenGenerator`. It serves once its `fleet` has been connected."""
 
-    def __init__(self) -> None:
-        self._info: EngineInfo | None = None
-        self._replicas: set[str] = set()  # all that ever reported
-        self._outage: str | None = _LOADING  # why requests are turned away
-        self._last_served = time.monotonic()
+    def __init__(self, settings: Settings, weights: str, name: str = "0") -> None:
+        self._settings = settings
+        self._tally = Tally(name)
+        self.fleet = Fleet(weights, settings.stall_timeout, self._tally)
+        self._turns = count(1)
         self._stopped = False
-        self._waits: set[asyncio.Timeout] = set()
-
-    def connect(self, handle: DeploymentHandle[Any]) -> None:
-        """Comes before the first `refresh`."""
-        self._handle = handle
 
     @property
     def info(self) -> EngineInfo:
-        if self._info is None:
+        if self.fleet.info is None:
+            self._tally.rejections["unavailable"] += 1
             raise UnavailableError(_LOADING)
-        return self._info
+        return self.fleet.info
 
     @property
     def context(self) -> int:
@@ -65,87 +60,121 @@ class Gateway:
     def batched_session(self) -> int:
         return self.info.batched_session
 
-    async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
-        if self._outage:
-            raise UnavailableError(self._outage)
-        response = cast(Messages, self._handle.options(method_name="generate", stream=True).remote(request))
-        finished = False
-        try:
-            while not finished:
-                message = await self._receive(response)
-                if isinstance(message, Refusal):
-                    raise (UnavailableError if message.replica_failed else UserError)(message.reason)
-                finished = message.finish is not None
-                yield message
-        finally:
-            if not finished:
-                response.cancel()
+    async def generate(self, request: Request, ticket: Ticket) -> AsyncGenerator[Update, None]:
+        """The replica rebuilds all its state from a request, so each attempt goes on where the last one ended."""
+        if not ticket.admitted:
+            self._admit()
+            ticket.admitted = True
+        reply, losses = list(request.generated), 0
+        cached_tokens: int | None = None
+        numerics: Fingerprint | None = None
+        while True:
+            member, attempt = await self._start(request, ticket, numerics)
+            with closing(attempt):
+                while isinstance(message := await attempt.messages.get(), Update):
+                    reply += message.tokens
+                    losses, ticket.replica = 0, member.id
+                    if cached_tokens is None:
+                        cached_tokens, numerics = message.cached_tokens, member.identity.fingerprint
+                    elif message.cached_tokens != cached_tokens:
+                        message = replace(message, cached_tokens=cached_tokens)
+                    if message.finish:
+                        member.view.sketch.add(self._keys(request, reply))
+                        yield message
+                        return
+                    try:
+                        yield message
+                    except GeneratorExit:  # as at a stop string
+                        member.view.sketch.add(self._keys(request, reply))
+                        raise
+            if isinstance(message, Refusal):
+                raise UserError(message.reason)
+            if self._stopped:
+                raise UnavailableError(_SHUTDOWN)
+            if message.loss:
+                losses += message.loss != "drained"
+                if losses >= MOST_LOSSES:
+                    raise UnavailableError(f"{losses} replicas in a row stopped under this request: {message.reason}")
+                self._tally.failovers[message.loss] += 1
+                ticket.failovers += 1
+            scored = cached_tokens is not None  # the first update has all of the prompt's scores
+            request = replace(request, generated=tuple(reply), score_prompt=request.score_prompt and not scored)
 
-    async def _receive(self, response: Messages) -> Update | Refusal:
+    def _admit(self) -> None:
+        members = self.fleet.candidates()
+        if self._stopped or not members:
+            self._tally.rejections["unavailable"] += 1
+            raise UnavailableError(self._outage())
+        if sum(member.view.load - member.view.slots for member in members) >= self._settings.max_queued:
+            self._tally.rejections["queue_full"] += 1
+            raise OverloadedError(f"every replica is busy, and the queue of {self._settings.max_queued} is full")
+
+    def _outage(self) -> str:
         if self._stopped:
-            raise UnavailableError(self._outage)
-        try:
-            # No deadline until an outage sets one: Ray would hold a request for a replica that may never come.
-            async with asyncio.timeout(None) as wait:
-                self._waits.add(wait)
-                try:
-                    return await anext(response)
-                finally:
-                    self._waits.discard(wait)
-        except (TimeoutError, *_REPLICA_ERRORS) as error:
-            raise UnavailableError(self._outage or _LOST) from error
+            return _SHUTDOWN
+        cause = self.fleet.start_error or next(reversed(self.fleet.last_errors.values()), None)
+        return f"no replica is ready: {cause}" if cause else _LOADING
 
-    def _fail_streams(self, reason: str) -> None:
-        self._outage = reason
-        while self._waits:
-            self._waits.pop().reschedule(0)
+    async def _start(self, request: Request, ticket: Ticket, numerics: Fingerprint | None) -> tuple[Member, Attempt]:
+        members = {member.view: member for member in await self._wait_for_members(request, numerics)}
+        session = key_of(f"{request.cache_salt}\0{ticket.session}") if ticket.session else None
+        home = self.fleet.home_of(session)
+        demand = Demand(
+            keys=self._keys(request, list(request.generated)),
+            prompt_tokens=len(request.prompt) + len(request.generated),
+            max_tokens=request.max_tokens - len(request.generated),
+            home=home.view if home else None,
+        )
+        choice = choose(self._settings.routing, list(members), demand)
+        take(choice, demand, next(self._turns))
+        member = members[choice.view]
+        self.fleet.settle(session, member)
+        self._tally.routed[choice.reason] += 1
+        origin = Origin(self.fleet.gateway, session, choice.uncached_tokens)
+        return member, Attempt(self.fleet, member, choice, request, origin)
 
-    async def refresh(self) -> list[Report]:
-        """Asks every replica how it is, and returns the answers."""
-        try:
-            answers = await self._broadcast("report", REPORT_TIMEOUT_SECONDS)
-        except TimeoutError:
-            return []  # slow isn't dead; Ray's health check decides that
-        reports = [answer for answer in answers if isinstance(answer, Report)]
-        self._replicas.update(report.replica for report in reports)
-        if not self._stopped:
-            self._follow(reports)
-        return reports
+    async def _wait_for_members(self, request: Request, numerics: Fingerprint | None) -> list[Member]:
+        deadline = time.monotonic() + self._settings.failover_timeout
+        while not self._stopped:
+            if members := self.fleet.candidates(numerics):
+                length = len(request.prompt) + request.max_tokens
+                return [member for member in members if member.identity.info.context >= length] or members
+            if (seconds := deadline - time.monotonic()) <= 0:
+                break
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self.fleet.changed.wait()
+        raise UnavailableError(self._outage())
 
-    def _follow(self, reports: list[Report]) -> None:
-        if healthy := [report for report in reports if report.failure is None]:
-            if self._outage and self._info:
-                log.warning("a new replica is ready")
-            self._info = min((report.info for report in healthy), key=lambda info: info.context)
-            self._outage = None
-            self._last_served = time.monotonic()
-        elif not self._outage:
-            reason = f"{_LOST}: {reports[0].failure}" if reports else _LOST
-            log.error(reason)
-            self._fail_streams(reason)
+    def _keys(self, request: Request, reply: list[int]) -> Keys:
+        if self._settings.routing != "cache-aware" or (self._settings.max_replicas or self.fleet.size) == 1:
+            return ()
+        return prefix_keys((*request.prompt, *reply), request.cache_salt)
 
-    async def _broadcast(self, method: str, timeout_seconds: float) -> list[object]:
-        try:
-            return await self._handle.broadcast(method).results_async(timeout_s=timeout_seconds, return_exceptions=True)
-        except _REPLICA_ERRORS:
-            return []
+    def record(self, ticket: Ticket) -> None:
+        if ticket.admitted:
+            self._tally.finished[ticket.finish] += 1
+            self._tally.end_to_end.observe(ticket.seconds)
 
     async def is_ready(self) -> bool:
-        return self._outage is None
+        return not self._stopped and bool(self.fleet.candidates())
 
     async def is_healthy(self) -> bool:
-        return self._info is None or time.monotonic() - self._last_served < RECOVERY_SECONDS
+        return self.fleet.info is None or time.monotonic() - self.fleet.last_served < RECOVERY_SECONDS
 
     async def metrics(self) -> str:
-        reports = await self.refresh()
-        return render(reports, self._replicas)
+        reports = await self.fleet.refresh()
+        tallies = [tally for report in reports for tally in report.others.tallies]
+        up = {member.id for member in self.fleet.members.values() if member.state in ("ready", "probation")}
+        return render(reports, {str(rank): str(rank) in up for rank in range(self.fleet.size)}, [*tallies, self._tally])
+
+    async def status(self) -> dict[str, object]:
+        await self.fleet.refresh()
+        return status_of(self.fleet, self._settings.routing)
 
     def stop(self) -> None:
         """Ends every stream with an error, and takes no more."""
         self._stopped = True
-        self._fail_streams("the server is shutting down")
-
-    async def close_replicas(self) -> None:
-        if self._info:
-            with suppress(TimeoutError):
-                await self._broadcast("close", CLOSE_TIMEOUT_SECONDS)
+        self.fleet.stop()
+        for member in self.fleet.members.values():
+            member.evict("drained", _SHUTDOWN)

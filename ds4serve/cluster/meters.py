@@ -1,7 +1,7 @@
-"""What a replica measures about its streams: latencies, and its recent speed."""
+"""What a replica measures about its streams, and what a gateway counts."""
 
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 BUCKETS_SECONDS = (
@@ -27,6 +27,24 @@ class Histogram:
 class Latencies:
     first_token: Histogram = field(default_factory=Histogram)
     between_tokens: Histogram = field(default_factory=Histogram)
+    queue: Histogram = field(default_factory=Histogram)
+    prefill: Histogram = field(default_factory=Histogram)
+
+
+@dataclass
+class Tally:
+    """A gateway's totals. Each counter is by reason."""
+
+    gateway: str  # its rank
+    routed: Counter[str] = field(default_factory=Counter)
+    failovers: Counter[str] = field(default_factory=Counter)
+    rejections: Counter[str] = field(default_factory=Counter)
+    finished: Counter[str] = field(default_factory=Counter)
+    end_to_end: Histogram = field(default_factory=Histogram)
+
+    @property
+    def events(self) -> int:
+        return sum(counter.total() for counter in (self.routed, self.failovers, self.rejections, self.finished))
 
 
 class Stopwatch:
@@ -36,8 +54,17 @@ class Stopwatch:
         self._latencies = latencies
         self._histogram = latencies.first_token
         self._since = now
+        self._started: float | None = None
+
+    def start(self, now: float) -> None:
+        """Its first step begins."""
+        self._latencies.queue.observe(now - self._since)
+        self._started = now
 
     def token(self, now: float) -> None:
+        if self._started is not None:
+            self._latencies.prefill.observe(now - self._started)
+            self._started = None
         self._histogram.observe(now - self._since)
         self._histogram = self._latencies.between_tokens
         self._since = now

@@ -1,15 +1,19 @@
 """The replicas' reports, in the Prometheus text format. docs/metrics.md describes each metric."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ds4serve.cluster.meters import BUCKETS_SECONDS, Histogram
+from ds4serve.api.ticket import Outcome
+from ds4serve.cluster.member import Loss
+from ds4serve.cluster.meters import BUCKETS_SECONDS, Histogram, Tally
 from ds4serve.cluster.report import Report
+from ds4serve.cluster.routing import Reason
 from ds4serve.engine.stats import ExpertCounts, ExpertSlots
 
 PREFIX = "ds4serve_"
@@ -18,6 +22,8 @@ PREFIX = "ds4serve_"
 _PER_REPLICA: dict[str, tuple[str, Callable[[Report], float]]] = {
     "prompt_tokens_total": ("Prompt tokens, cached or not.", lambda r: r.stats.prompt_tokens),
     "cached_tokens_total": ("Prompt tokens that the prefix cache supplied.", lambda r: r.stats.cached_tokens),
+    "prefix_cache_queries_total": ("Tokens looked up in the prefix cache.", lambda r: r.stats.prompt_tokens),
+    "prefix_cache_hits_total": ("Tokens found in the prefix cache.", lambda r: r.stats.cached_tokens),
     "generation_tokens_total": ("Tokens generated.", lambda r: r.stats.generation_tokens),
     "generation_tokens_per_second": ("Tokens generated a second, lately.", lambda r: r.tokens_per_second),
     "requests_running": ("Sequences in the batch.", lambda r: r.stats.running),
@@ -45,26 +51,61 @@ _PER_TIER: dict[str, tuple[str, Callable[[ExpertSlots], float]]] = {
 _HISTOGRAMS: dict[str, tuple[str, Callable[[Report], Histogram]]] = {
     "time_to_first_token_seconds": ("From reaching the replica to the first token.", lambda r: r.latencies.first_token),
     "inter_token_latency_seconds": ("Between two tokens of a sequence.", lambda r: r.latencies.between_tokens),
+    "request_queue_time_seconds": ("From reaching the replica to the first step.", lambda r: r.latencies.queue),
+    "request_prefill_time_seconds": ("From the first step to the first token.", lambda r: r.latencies.prefill),
+}
+
+_BATCH_BOUNDS = (1, 2, 4, 8, 16, 32, 64)
+
+# Each has the label that tells its reasons apart, and all of those, so that a series exists before it first grows.
+_PER_GATEWAY: dict[str, tuple[str, str, Sequence[str], Callable[[Tally], Mapping[str, int]]]] = {
+    "routing_decisions_total": ("Sequences sent to a replica.", "reason", get_args(Reason), lambda t: t.routed),
+    "failovers_total": ("Sequences that lost their replica.", "reason", get_args(Loss), lambda t: t.failovers),
+    "rejections_total": ("Requests turned away.", "reason", ("queue_full", "unavailable"), lambda t: t.rejections),
+    "requests_total": ("Admitted requests that have ended.", "finish_reason", get_args(Outcome), lambda t: t.finished),
 }
 
 
-def render(reports: Sequence[Report], replicas: Collection[str]) -> str:
-    """`replicas` names all that should have reported."""
+def render(reports: Sequence[Report], up: Mapping[str, bool], tallies: Sequence[Tally]) -> str:
+    """`up` has every replica that there should be. Of two tallies of one gateway, the one that is ahead counts."""
     # A failed replica and its replacement can overlap; then the healthy one speaks for the rank.
     by_name = {report.replica: report for report in sorted(reports, key=lambda report: report.failure is None)}
-    return generate_latest(_Service(list(by_name.values()), sorted(replicas))).decode()
+    by_gateway = {tally.gateway: tally for tally in sorted(tallies, key=lambda tally: tally.events)}
+    return generate_latest(_Service(list(by_name.values()), up, list(by_gateway.values()))).decode()
 
 
 @dataclass(frozen=True)
 class _Service(Collector):
     reports: Sequence[Report]
-    replicas: Sequence[str]
+    up: Mapping[str, bool]
+    tallies: Sequence[Tally]
 
     def collect(self) -> Iterator[Metric]:
-        healthy = {report.replica for report in self.reports if report.failure is None}
-        family = _family("replica_up", "Whether the replica answered, and is healthy.", "replica")
-        for replica in self.replicas:
-            family.add_metric([replica], replica in healthy)
+        yield from self._of_replicas()
+        yield from self._of_gateways()
+
+    def _of_gateways(self) -> Iterator[Metric]:
+        for name, (text, label, reasons, of_tally) in _PER_GATEWAY.items():
+            family = _family(name, text, "gateway", label)
+            for tally in self.tallies:
+                for reason in reasons:
+                    family.add_metric([tally.gateway, reason], of_tally(tally).get(reason, 0))
+            yield family
+        text = "From a request's arrival to the end of its response."
+        yield _durations(
+            "e2e_request_latency_seconds", text, "gateway", {t.gateway: t.end_to_end for t in self.tallies}
+        )
+
+    def _of_replicas(self) -> Iterator[Metric]:
+        family = _family("replica_up", "Whether the replica answers, and is healthy.", "replica")
+        for replica, up in self.up.items():
+            family.add_metric([replica], up)
+        yield family
+
+        family = _family("build_info", "Always 1.", "replica", "version", "device", "instruction_set", "weights")
+        for report in self.reports:
+            build = report.identity.fingerprint
+            family.add_metric([report.replica, build.version, build.device, build.instruction_set, build.weights], 1)
         yield family
 
         for name, (text, of_report) in _PER_REPLICA.items():
@@ -87,14 +128,23 @@ class _Service(Collector):
                     family.add_metric([report.replica, slots.tier], of_slots(slots))
             yield family
 
-        bounds = [*map(str, BUCKETS_SECONDS), "+Inf"]
         for name, (text, histogram_of) in _HISTOGRAMS.items():
-            histograms = HistogramMetricFamily(PREFIX + name, text, labels=["replica"])
-            for report in self.reports:
-                histogram = histogram_of(report)
-                buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-                histograms.add_metric([report.replica], buckets, histogram.sum_seconds)
-            yield histograms
+            yield _durations(name, text, "replica", {report.replica: histogram_of(report) for report in self.reports})
+
+        batches = HistogramMetricFamily(PREFIX + "batch_size", "Sequences in a decode step.", labels=["replica"])
+        for report in self.reports:
+            steps = report.batch_sizes
+            buckets = [(str(float(bound)), sum(steps[: bound + 1])) for bound in _BATCH_BOUNDS]
+            sequences = sum(size * count for size, count in enumerate(steps))
+            batches.add_metric([report.replica], [*buckets, ("+Inf", sum(steps))], sequences)
+        yield batches
+
+
+def _durations(name: str, text: str, label: str, histograms: Mapping[str, Histogram]) -> Metric:
+    family, bounds = HistogramMetricFamily(PREFIX + name, text, labels=[label]), [*map(str, BUCKETS_SECONDS), "+Inf"]
+    for value, histogram in histograms.items():
+        family.add_metric([value], list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum_seconds)
+    return family
 
 
 def _family(name: str, text: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:

@@ -1,23 +1,33 @@
-"""Runs the gateway's HTTP server in this process, in front of an embedded Ray, until a signal ends it."""
+"""Runs the gateway's HTTP server in this process, in front of the replicas, until a signal ends it."""
 
 import asyncio
 import gc
 import logging
+import math
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import uvicorn
 import uvloop
 from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
 
+from ds4serve.api.access import Access
 from ds4serve.api.app import create_app
-from ds4serve.cluster.embedded import EmbeddedRay, embedded_ray
+from ds4serve.api.request_log import RequestLog
+from ds4serve.cluster.embedded import embedded_ray
+from ds4serve.cluster.fingerprint import weights_digest
+from ds4serve.cluster.fleet import Fleet
 from ds4serve.cluster.gateway import Gateway
+from ds4serve.cluster.handles import HandleLinks
+from ds4serve.cluster.runtime import APPLICATION, Cluster, joined_ray
+from ds4serve.cluster.starts import follow_starts
 from ds4serve.engine.stats import EngineInfo
+from ds4serve.errors import UserError
 from ds4serve.settings import Settings
 from ds4serve.weights.file import ModelFile
 
@@ -25,6 +35,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SAME_SIGNAL_SECONDS = 0.2  # a wrapper such as `timeout` signals both this process and its group
 LAST_WORDS_SECONDS = 1.0  # for the error events of streams that are cut off
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so they never reuse a closed one
+CLOSE_TIMEOUT_SECONDS = 10.0
+STRAGGLER_SECONDS = 60.0  # for which the greeting waits for further replicas
+
+Announce = Callable[[EngineInfo, int, int], None]  # also gets how many replicas are ready, and of how many
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +51,7 @@ class HttpServer(uvicorn.Server):
             app, access_log=False, log_config=None, ws="none", timeout_keep_alive=KEEP_ALIVE_SECONDS
         )
         super().__init__(config)
-        self._gateway = gateway
+        self.gateway = gateway
         self._drain_seconds = drain_seconds
         self._signalled = 0.0
 
@@ -64,7 +78,7 @@ class HttpServer(uvicorn.Server):
 
     def cut_off(self) -> None:
         self.should_exit = True
-        self._gateway.stop()
+        self.gateway.stop()
         asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._drop_connections)
 
     def _drop_connections(self) -> None:
@@ -75,26 +89,26 @@ class HttpServer(uvicorn.Server):
 
 
 def run_server(
-    file: ModelFile, name: str, settings: Settings, listener: socket.socket, announce: Callable[[EngineInfo], None]
+    file: ModelFile, name: str, settings: Settings, access: Access, listener: socket.socket, announce: Announce
 ) -> None:
-    """Serves until SIGINT or SIGTERM. `announce` is called once, when the first replica is ready."""
-    gateway = Gateway()
-    app = create_app(gateway, file, name)  # first, as it checks the file's tokenizer and template
-    with embedded_ray() as cluster:
-        gateway.connect(cluster.deploy(file.path, settings))
+    """Serves until SIGINT or SIGTERM. `announce` is called once, when the replicas are ready."""
+    gateway = Gateway(settings, weights_digest(file))
+    with ExitStack() as stack:
+        request_log = stack.enter_context(closing(RequestLog())) if settings.request_log else None
+        app = create_app(gateway, file, name, access, request_log)  # first: it checks the tokenizer and template
+        cluster = stack.enter_context(joined_ray(settings.ray_address) if settings.ray_address else embedded_ray())
+        handle = cluster.deploy(file.path, settings)
         gc.freeze()  # or each full collection walks Ray's modules, and stalls every stream
-        uvloop.run(_serve(HttpServer(app, gateway, settings.drain_timeout), listener, cluster, gateway, announce))
+        uvloop.run(_serve(HttpServer(app, gateway, settings.drain_timeout), listener, cluster, handle, announce))
 
 
 async def _serve(
-    http: HttpServer,
-    listener: socket.socket,
-    cluster: EmbeddedRay,
-    gateway: Gateway,
-    announce: Callable[[EngineInfo], None],
+    http: HttpServer, listener: socket.socket, cluster: Cluster, handle: DeploymentHandle[Any], announce: Announce
 ) -> None:
+    fleet = http.gateway.fleet
+    fleet.connect(HandleLinks(handle))
     serving = asyncio.create_task(http.serve([listener]))
-    watching = asyncio.create_task(_watch(cluster, gateway, announce))
+    watching = asyncio.create_task(_watch(cluster, fleet, announce))
     await asyncio.wait([serving, watching], return_when=asyncio.FIRST_COMPLETED)
     if watching.done():
         http.cut_off()
@@ -102,18 +116,22 @@ async def _serve(
         await watching  # raises the reason
     watching.cancel()
     await serving
-    await gateway.close_replicas()
+    http.gateway.stop()
+    await fleet.close_replicas(CLOSE_TIMEOUT_SECONDS)
 
 
-async def _watch(cluster: EmbeddedRay, gateway: Gateway, announce: Callable[[EngineInfo], None]) -> None:
+async def _watch(cluster: Cluster, fleet: Fleet, announce: Announce) -> None:
     """Ends only by raising what the server can't recover from."""
-    while not await gateway.is_ready():
-        cluster.check_daemons()
-        await asyncio.to_thread(cluster.check_start)
-        await asyncio.sleep(0.1)
-        await gateway.refresh()
-    announce(gateway.info)
+    announced, first_ready = False, math.inf
     while True:
-        await asyncio.sleep(1)
         cluster.check_daemons()
-        await gateway.refresh()
+        error = await follow_starts(fleet, APPLICATION)
+        if error and error.final:
+            raise UserError(error.reason) if error.ours else cluster.crash(f"a replica can't start: {error.reason}")
+        if not announced and (members := fleet.candidates()):
+            first_ready = min(first_ready, time.monotonic())
+            if len(members) >= fleet.size or error or time.monotonic() - first_ready > STRAGGLER_SECONDS:
+                announce(members[0].identity.info, len(members), fleet.size)
+                announced = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(fleet.changed.wait(), 1 if announced else 0.25)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import asdict
@@ -12,10 +13,13 @@ from typing import Self
 from ds4serve.devices.backends import choose
 from ds4serve.engine.admission import check_request
 from ds4serve.engine.loading import load
+from ds4serve.engine.pace import Pace
+from ds4serve.engine.progress import counting
 from ds4serve.engine.request import Request, Update
 from ds4serve.engine.runner import Launched
 from ds4serve.engine.scheduler import Scheduler
-from ds4serve.engine.sequence import Sequence
+from ds4serve.engine.sequence import Sequence, Step
+from ds4serve.engine.startup import WHOLE, Share
 from ds4serve.engine.stats import EngineInfo, Stats
 from ds4serve.engine.updates import merge
 from ds4serve.errors import DeviceError, UserError
@@ -32,8 +36,11 @@ CLOSED = "the engine was closed"
 class Engine:
     """Any thread may call the public methods. Only `generate` and `close` wait for a step."""
 
-    def __init__(self, path: Path, settings: EngineSettings) -> None:
+    def __init__(self, path: Path, settings: EngineSettings, share: Share = WHOLE) -> None:
         """Returns once the model is loaded and warm."""
+        self._share = share
+        self._steps = 0
+        self._busy_since = 0.0  # the end of the last step, or of the last wait for work
         self._lock = threading.Lock()
         self._live: dict[str, Sequence] = {}  # the requests that are owed a last update
         self._failure: str | None = None
@@ -44,10 +51,13 @@ class Engine:
         self._thread.start()
         self.info = ready.result()
 
-    def submit(self, request: Request, emit: Callable[[Update], None]) -> None:
-        """Queues a request. `emit` is called on the engine's thread, so it should be quick."""
+    def submit(
+        self, request: Request, emit: Callable[[Update], None], on_start: Callable[[], None] | None = None
+    ) -> None:
+        """Queues a request. `emit`, and `on_start` before its first step, run on the engine's thread: be quick."""
         check_request(request, self.info.context, self.info.vocab_size)
         sequence = Sequence(request, emit, self.info.context, self.plan.kv.page_tokens)
+        sequence.on_start = on_start
         with self._lock:
             self.check_health()
             if self._live.setdefault(request.id, sequence) is not sequence:
@@ -94,6 +104,21 @@ class Engine:
             kv_pages_total=scheduler.space.pool.count,
         )
 
+    def progress(self) -> int | None:
+        """A number that grows with every op and step. None while there is no work."""
+        return self._steps + self._ops.count if self._live or not self._scheduler.idle else None
+
+    @property
+    def failure(self) -> str | None:
+        return self._failure
+
+    def fail(self, reason: str) -> None:
+        """Ends every request with an error, and takes no more. It works even while the engine's thread hangs."""
+        with self._lock:
+            self._failure, live = self._failure or reason, list(self._live.values())
+        for sequence in live:
+            self._emit(sequence, Update(cached_tokens=sequence.cached_tokens or 0, finish="error", error=reason))
+
     def check_health(self) -> None:
         if self._failure is not None:
             raise DeviceError(self._failure)
@@ -117,18 +142,20 @@ class Engine:
             return
         try:
             self._serve()
-            self._fail(CLOSED)
+            self.fail(CLOSED)
         except Exception as error:
             log.error("the engine failed: %s", error, exc_info=not isinstance(error, DeviceError | UserError))
-            self._fail(f"the engine failed: {error}")
+            self.fail(f"the engine failed: {error}")
         _close_quietly(self._runner.close)
 
     def _load(self, path: Path, settings: EngineSettings) -> EngineInfo:
         file = ModelFile.open(path)
         architecture = architecture_of(file)
         kind, note = choose(settings.device)
-        self._runner = load(kind, file, architecture, settings)
+        self._runner = load(kind, file, architecture, settings, self._share)
+        self._runner.device, self._ops = counting(self._runner.device)
         self.plan = plan = self._runner.plan
+        self.pace = Pace(plan.kv.sequences)
         self._scheduler = Scheduler(KvSpace(plan.kv), plan.chunk, plan.shared_chunk)
         vocabulary = architecture.dimensions.vocabulary
         return EngineInfo(kind, note, plan.context, vocabulary, plan.kv.sequences, (*plan.lines(), *self._runner.notes))
@@ -139,6 +166,8 @@ class Engine:
         in_flight: Launched | None = None
         while self._read_mail():
             step = self._scheduler.schedule()
+            if step and not step.decode:
+                _announce_starts(step)
             launched = self._runner.launch(step) if step else None
             if in_flight:
                 self._complete(in_flight)
@@ -155,11 +184,16 @@ class Engine:
             errand = self._mail.get()
             if errand is None:
                 return False
+            if self._scheduler.idle:
+                self._busy_since = time.monotonic()
             errand()
         return True
 
     def _complete(self, launched: Launched) -> None:
-        for sequence, update in self._scheduler.complete(launched.step, self._runner.complete(launched)):
+        outcomes, now = self._runner.complete(launched), time.monotonic()
+        self.pace.add(launched.step, self._busy_since, now)
+        self._steps, self._busy_since = self._steps + 1, now
+        for sequence, update in self._scheduler.complete(launched.step, outcomes):
             self._emit(sequence, update)
 
     def _emit(self, sequence: Sequence, update: Update) -> None:
@@ -174,11 +208,12 @@ class Engine:
             log.exception("request %s is cancelled, as its listener failed", sequence.request.id)
             self.cancel(sequence.request.id)
 
-    def _fail(self, reason: str) -> None:
-        with self._lock:
-            self._failure, live = reason, list(self._live.values())
-        for sequence in live:
-            self._emit(sequence, Update(cached_tokens=sequence.cached_tokens or 0, finish="error", error=reason))
+
+def _announce_starts(step: Step) -> None:
+    for piece in step.pieces:
+        on_start, piece.sequence.on_start = piece.sequence.on_start, None
+        if on_start:
+            on_start()
 
 
 def _whole_reply(stream: SimpleQueue[Update]) -> Update:

@@ -13,6 +13,7 @@ from ds4serve.kv.space import Change, Lease, Save
 class Sequence:
     def __init__(self, request: Request, emit: Callable[[Update], None], context: int, page_tokens: int) -> None:
         self.request, self.emit = request, emit
+        self.on_start: Callable[[], None] | None = None  # None once it has been called
         self.tokens = [*request.prompt, *request.generated]  # those that the host has seen
         self.most_tokens = min(len(request.prompt) + request.max_tokens, context)
         self.chain = Chain(self.tokens, page_tokens, request.cache_salt)

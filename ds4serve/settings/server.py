@@ -1,11 +1,24 @@
 """The server's settings."""
 
-from typing import Annotated
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from ds4serve.settings.engine import EngineSettings
 from ds4serve.settings.values import Shown
+
+MAX_REPLICAS = 4096
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
+
+
+def _read_origins(value: object) -> object:
+    origins = [part.strip().rstrip("/").lower() for part in value.split(",")] if isinstance(value, str) else value
+    if isinstance(origins, list | tuple) and not all(_ORIGIN.fullmatch(str(origin)) for origin in origins):
+        raise ValueError("expected origins like https://example.com, parted by commas, or *")
+    return origins
 
 
 class Settings(EngineSettings):
@@ -24,3 +37,53 @@ class Settings(EngineSettings):
 
     drain_timeout: Annotated[float, Shown("SECONDS")] = Field(300, ge=0, le=86400)
     """How long running requests may go on after Ctrl-C or SIGTERM. A second signal ends them at once."""
+
+    replicas: Annotated[int | None, Shown("N", "one per GPU, or one")] = Field(None, ge=1, le=MAX_REPLICAS)
+    """Engines, each a process with its own caches, on its own GPU or cores."""
+
+    gpus_per_replica: Annotated[float, Shown("SHARE")] = Field(1, ge=0.01, le=1)
+    """The share of a card that a replica takes and plans from. With `0.5`, two share each card."""
+
+    min_replicas: Annotated[int | None, Shown("N", "1")] = Field(None, ge=1, le=MAX_REPLICAS)
+    """The fewest replicas that autoscaling keeps."""
+
+    max_replicas: Annotated[int | None, Shown("N", "no autoscaling")] = Field(None, ge=1, le=MAX_REPLICAS)
+    """The most replicas that autoscaling starts."""
+
+    scale_down_delay: Annotated[float, Shown("SECONDS")] = Field(300, ge=0, le=86400)
+    """How long a replica has to be spare before autoscaling drains it."""
+
+    routing: Literal["cache-aware", "least-loaded", "round-robin"] = "cache-aware"
+    """How a request's replica is chosen."""
+
+    max_queued: Annotated[int, Shown("N")] = Field(512, ge=0)
+    """Most sequences that wait for a place in a batch, over all replicas. Further requests get a 429."""
+
+    stall_timeout: Annotated[float, Shown("SECONDS")] = Field(60, ge=1, le=86400)
+    """How long a replica may make no progress, or give no answer, before its streams move and it is replaced."""
+
+    failover_timeout: Annotated[float, Shown("SECONDS")] = Field(120, ge=0, le=86400)
+    """How long a stream that has lost its replica waits for another."""
+
+    ray_address: Annotated[str | None, Shown("ADDRESS", "a private Ray")] = Field(None, min_length=1)
+    """A running Ray cluster to put the replicas on: `HOST:PORT` of its head, or `auto`."""
+
+    api_key: Annotated[SecretStr | None, Shown("KEY", "none")] = None
+    """The key that clients must send. Other users can see a flag, so prefer the variable or a file."""
+
+    api_key_file: Annotated[Path | None, Shown("FILE", "none")] = None
+    """A file that holds the key. It overrides `--api-key`."""
+
+    cors: Annotated[tuple[str, ...] | None, BeforeValidator(_read_origins), Shown("ORIGINS", "none")] = None
+    """Web origins whose pages may call the server, parted by commas, or `*`."""
+
+    request_log: bool = True
+    """Write one line of JSON to stderr for each request."""
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        if self.replicas and (self.min_replicas or self.max_replicas):
+            raise ValueError("give either --replicas, or --min-replicas and --max-replicas")
+        if self.min_replicas and self.min_replicas > (self.max_replicas or 0):
+            raise ValueError("--min-replicas needs a --max-replicas that is at least as large")
+        return self

@@ -39,11 +39,12 @@ class ScriptedGenerator:
     def reset(self):
         self.context = 256
         self.script = [Update(finish="stop")]
-        self.requests = []
+        self.requests, self.tickets = [], []
         self.running = self.most_running = self.cached_tokens = 0
         self.ready = self.healthy = True
 
-    async def generate(self, request):
+    async def generate(self, request, ticket):
+        ticket.admitted, ticket.replica = True, "3"
         self.running += 1
         self.requests.append(request)
         self.most_running = max(self.most_running, self.running)
@@ -76,6 +77,12 @@ class ScriptedGenerator:
             cached_tokens=self.cached_tokens,
             finish=finish,
         )
+
+    def record(self, ticket):
+        self.tickets.append(ticket)
+
+    async def status(self):
+        return {"replicas": []}
 
     async def is_ready(self):
         return self.ready
@@ -132,11 +139,13 @@ def wait_until(condition):
 
 
 @contextmanager
-def serve(path):
+def serve(path, **options):
     file = ModelFile.open(path)
     vocabulary = Vocabulary.of(file)
     generator = ScriptedGenerator(len(vocabulary.tokens))
-    config = uvicorn.Config(create_app(generator, file, "tiny"), log_config=None, timeout_graceful_shutdown=1)
+    config = uvicorn.Config(
+        create_app(generator, file, "tiny", **options), log_config=None, timeout_graceful_shutdown=1
+    )
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from pydantic import SecretStr
 
 from ds4serve.cli.flags import Parser, add_settings, default_of, flag_of, read_settings, value_of
 from ds4serve.cli.main import COMMANDS, main
@@ -25,7 +26,9 @@ def test_every_flag_reaches_its_setting():
         --expert-cache 53.5% --cache-reserve 2GB --kv-cache 1.5GiB --kv-rounding none --no-graph --no-prefix-cache
         --ssd-streaming --ssd-streaming-cache-experts 7 --hot-list /hot --expert-read plain --stream-chunk 1MiB
         --disk-timeout 0.5
-        --served-model-name mine --drain-timeout 2.5"""
+        --served-model-name mine --drain-timeout 2.5 --gpus-per-replica 0.5 --min-replicas 2 --max-replicas 3
+        --scale-down-delay 4 --routing round-robin --max-queued 0 --stall-timeout 5 --failover-timeout 6
+        --ray-address auto --api-key k --api-key-file /key --cors https://A.test/,http://b.test:1 --no-request-log"""
     assert dict(settings_of(line)) == {
         **{"host": "::1", "port": 1, "device": "cpu", "threads": 3, "ctx": 99, "prefill_chunk": 7},
         **{"batched_session": 64, "expert_cache": Budget(share=0.535), "cache_reserve": 2_000_000_000},
@@ -33,6 +36,10 @@ def test_every_flag_reaches_its_setting():
         **{"ssd_streaming": True, "ssd_streaming_cache_experts": 7, "hot_list": "/hot", "expert_read": "plain"},
         **{"stream_chunk": 1 << 20, "disk_timeout": 0.5},
         **{"served_model_name": "mine", "drain_timeout": 2.5},
+        **{"replicas": None, "gpus_per_replica": 0.5, "min_replicas": 2, "max_replicas": 3, "scale_down_delay": 4},
+        **{"routing": "round-robin", "max_queued": 0, "stall_timeout": 5, "failover_timeout": 6, "ray_address": "auto"},
+        **{"api_key": SecretStr("k"), "api_key_file": Path("/key"), "request_log": False},
+        "cors": ("https://a.test", "http://b.test:1"),
     }
 
 
@@ -49,10 +56,21 @@ def test_a_flag_beats_a_variable_which_beats_the_default(monkeypatch):
     [
         *("--port=70000", "--device=tpu", "--batched-session=65", "--expert-cache=101%", "--kv-cache=lots"),
         *("--threads=0", "--ctx=1.5", "--drain-timeout=nan", "--host=", "--prot=1"),
+        *("--replicas=0", "--gpus-per-replica=2", "--min-replicas=2", "--cors=a.test", "--api-key-file=/absent"),
     ],
 )
 def test_a_bad_flag_is_named(error_of, mistake):
     assert mistake.split("=")[0] in error_of("serve", mistake)
+
+
+def test_a_fixed_count_excludes_autoscaling(error_of):
+    assert "either --replicas" in error_of("serve", "--replicas=2", "--max-replicas=3")
+
+
+@pytest.mark.parametrize("command", ["serve", "chat"])
+def test_a_bad_key_is_not_shown(error_of, command):
+    error = error_of(command, "--api-key", "open sesame")
+    assert "--api-key" in error and "sesame" not in error
 
 
 def test_a_bad_variable_is_named(error_of, monkeypatch):

@@ -1,8 +1,13 @@
+from ds4serve.cluster.fingerprint import Fingerprint
 from ds4serve.cluster.meters import Latencies
-from ds4serve.cluster.report import Report
+from ds4serve.cluster.report import Identity, Others, Report
+from ds4serve.engine.pace import Speed
 from ds4serve.engine.stats import EngineInfo, Stats
 
+WEIGHTS = "ours"
 
-def report(replica="0", *, failure=None, latencies=None, **stats):
-    info = EngineInfo("cpu", "CPU", context=100, vocab_size=300, batched_session=8, plan_lines=())
-    return Report(replica, info, failure, Stats(**stats), latencies or Latencies(), 0.0)
+
+def report(replica="0", *, failure=None, latencies=None, slots=8, device="cpu", weights=WEIGHTS, **stats):
+    info = EngineInfo(device, "CPU", context=10_000, vocab_size=300, batched_session=slots, plan_lines=())
+    identity = Identity(123, "127.0.0.1", info, Fingerprint(weights, device, "avx2", "model", "1"), 100_000)
+    return Report(replica, 1, identity, failure, Stats(**stats), latencies or Latencies(), [0], 0.0, Speed(), Others())

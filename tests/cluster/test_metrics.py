@@ -1,10 +1,16 @@
 import re
+import shutil
+import subprocess
+import tomllib
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ds4serve.cluster.meters import Latencies, Rate, Stopwatch
+import ds4serve
+from ds4serve.cluster.meters import Latencies, Rate, Stopwatch, Tally
 from ds4serve.cluster.metrics import render
 from ds4serve.engine.stats import ExpertCounts
 from tests.cluster.reports import report
@@ -17,7 +23,7 @@ def values(text, name, label="replica"):
 
 def test_each_replica_has_one_series_and_a_silent_one_is_down():
     failed, replacement = report("1", failure="why", generation_tokens=99), report("1", generation_tokens=2)
-    text = render([report("0", generation_tokens=5), replacement, failed], {"0", "1", "2"})
+    text = render([report("0", generation_tokens=5), replacement, failed], {"0": True, "1": True, "2": False}, [])
     assert values(text, "generation_tokens_total") == {"0": 5, "1": 2}
     assert values(text, "replica_up") == {"0": 1, "1": 1, "2": 0}
     assert text.count("ds4serve_generation_tokens_total{") == 2
@@ -25,7 +31,7 @@ def test_each_replica_has_one_series_and_a_silent_one_is_down():
 
 def test_the_hit_ratio_is_per_phase():
     experts = (ExpertCounts("vram", "decode", hits=30, misses=10, evictions=4), ExpertCounts("vram", "prefill"))
-    text = render([report(experts=experts)], {"0"})
+    text = render([report(experts=experts)], {}, [])
     assert values(text, "expert_cache_hit_ratio", "phase") == {"decode": 0.75, "prefill": 0}
     assert values(text, "expert_cache_evictions_total", "phase") == {"decode": 4, "prefill": 0}
 
@@ -35,7 +41,7 @@ def test_histograms_are_cumulative_and_part_the_first_token_from_the_others():
     stopwatch = Stopwatch(latencies, now=0)
     for now in (1, 1.004, 1.044, 1001.044):
         stopwatch.token(now)
-    text = render([report(latencies=latencies)], {"0"})
+    text = render([report(latencies=latencies)], {}, [])
 
     first = values(text, "time_to_first_token_seconds_bucket", "le")
     assert (first["0.5"], first["1.0"], first["+Inf"]) == (0, 1, 1)
@@ -51,4 +57,38 @@ def test_the_rate_forgets_what_is_older_than_its_window():
 
 def test_the_docs_list_exactly_the_metrics():
     documented = re.findall(r"^\| `(ds4serve_\w+)`", (Path(__file__).parents[2] / "docs/metrics.md").read_text(), re.M)
-    assert sorted(documented) == sorted(re.findall(r"^# TYPE (\w+)", render([report()], {"0"}), re.M))
+    assert sorted(documented) == sorted(re.findall(r"^# TYPE (\w+)", render([report()], {}, []), re.M))
+
+
+def test_the_wait_for_a_first_token_is_parted_into_queue_and_prefill():
+    latencies = Latencies()
+    stopwatch = Stopwatch(latencies, now=10)
+    stopwatch.start(13)
+    stopwatch.token(18)
+    stopwatch.token(19)
+    text = render([report(latencies=latencies)], {}, [])
+    names = ("request_queue_time", "request_prefill_time", "time_to_first_token")
+    assert [values(text, f"{name}_seconds_sum")["0"] for name in names] == [3, 5, 8]
+
+
+def test_batch_sizes_are_a_histogram_of_steps():
+    text = render([replace(report(), batch_sizes=[0, 5, 0, 2])], {}, [])
+    assert list(values(text, "batch_size_bucket", "le").values()) == [5, 5, 7, 7, 7, 7, 7, 7]
+    assert values(text, "batch_size_sum") == {"0": 11}
+
+
+def test_each_gateway_counts_once_with_its_latest_tally():
+    tallies = [Tally(name, failovers=Counter(died=count)) for name, count in [("0", 1), ("1", 7), ("1", 6)]]
+    text = render([], {}, tallies)
+    assert re.findall(r'failovers_total{gateway="(.)",reason="died"} (.)', text) == [("0", "1"), ("1", "7")]
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+def test_promtool_finds_no_fault():
+    text = render([report(experts=(ExpertCounts("ram", "decode"),))], {"0": True, "1": False}, [Tally("0")])
+    subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
+
+
+def test_the_reported_version_is_the_packages():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert ds4serve.__version__ == project["version"]

@@ -7,14 +7,13 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import openai
 import pytest
 
 from ds4serve.cli.main import main
 from ds4serve.engine.engine import Engine
 from ds4serve.engine.request import Request, Sampling
 from ds4serve.settings import EngineSettings
-from tests.e2e.servers import eventually, serving
+from tests.e2e.servers import eventually, reply_of, serving
 
 FLAGS = ("--device", "cpu", "--threads", "1", "--expert-cache", "50%", "--batched-session", "4", "--kv-cache", "128M")
 
@@ -64,7 +63,7 @@ def test_metrics_count_a_request(server):
     server.complete([9, 8, 7, 6, 5], 11)
     grown = [after - earlier for earlier, after in zip(before, counts(), strict=True)]
     assert grown == [5, 11, 1, 10, 10 * 3 * 4]  # ten decode steps, each with three layers of four experts
-    assert all(sample.labels["replica"] == "0" for sample in server.samples())
+    assert all(sample.labels.get("replica", sample.labels.get("gateway")) == "0" for sample in server.samples())
 
 
 def test_a_client_that_leaves_frees_its_work(server):
@@ -98,21 +97,30 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(server, monkeypatch, ca
     assert prompt_tokens_of("Hello\nHello\n") > 2 * once
 
 
-def test_a_killed_replica_fails_its_stream_and_is_replaced(server):
-    expected = server.complete([4, 5, 6], 20, seed=1).choices[0].text
-    with server.complete([1, 2, 3], 60000, stream=True) as stream:
-        next(stream)
-        server.replica().send_signal(signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="the replica stopped"):
-            for chunk in stream:
-                assert chunk.choices[0].finish_reason is None
+def test_a_long_prompts_scores_arrive_whole(server):
+    prompt = [token % 200 for token in range(4500)]
+    scores = server.complete(prompt, 0, echo=True, logprobs=1).choices[0].logprobs
+    assert scores.tokens == [f"token_id:{token}" for token in prompt]
+    assert (
+        scores.token_logprobs[:100]
+        == server.complete(prompt[:100], 0, echo=True, logprobs=1).choices[0].logprobs.token_logprobs
+    )
+    assert len(scores.token_logprobs) == len(prompt)
 
-    eventually(lambda: server.metric("replica_up") == 0)
-    eventually(lambda: server.status("/ready") == 503)
-    refused = httpx.post(f"{server.url}/v1/completions", content=json.dumps({"prompt": [1]}))
-    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-    assert server.status("/health") == 200
 
-    eventually(lambda: server.status("/ready") == 200)
-    assert server.complete([4, 5, 6], 20, seed=1).choices[0].text == expected
+def test_a_stream_waits_for_the_replacement_of_its_only_replica(server):
+    expected = reply_of(server.stream([1, 2, 3], 3000, seed=1))
+    replica = server.replica()
+    with server.stream([1, 2, 3], 3000, seed=1) as stream:
+        first = next(stream)
+        replica.send_signal(signal.SIGKILL)
+
+        eventually(lambda: server.status("/ready") == 503)
+        refused = httpx.post(f"{server.url}/v1/completions", content=json.dumps({"prompt": [1]}))
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert server.metric("replica_up") == 0
+        assert server.status("/health") == 200
+
+        assert reply_of([first, *stream]) == expected
     assert server.metric("replica_up", replica="0") == 1
+    assert server.metric("failovers_total", reason="died") == 1

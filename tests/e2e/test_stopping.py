@@ -3,11 +3,12 @@ import re
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import openai
 import pytest
 
-from tests.e2e.servers import eventually, launched, serving
+from tests.e2e.servers import eventually, is_alive, launched, serving
 
 FLAGS = ("--device", "cpu", "--threads", "1", "--kv-cache", "128M")
 
@@ -75,7 +76,7 @@ def test_a_replica_that_cannot_start_gives_one_line(long_model, tmp_path):
 @pytest.mark.slow
 def test_a_failed_device_ends_its_streams_and_its_replica(long_model, tmp_path):
     model = shutil.copy(long_model, tmp_path / "overwritten.gguf")
-    with serving(tmp_path, model, *FLAGS, "--expert-cache", "0") as server:
+    with serving(tmp_path, model, *FLAGS, "--expert-cache", "0", "--failover-timeout", "0") as server:
         replica = server.replica()
         stream = server.complete([1, 2, 3], 60000, stream=True)
         next(stream)
@@ -96,4 +97,17 @@ def test_the_server_exits_when_ray_dies(long_model, tmp_path):
         next(process for process in server.processes() if process.name() == "raylet").kill()
         assert server.wait() == 1
         shutil.rmtree(re.search(r"has died \(logs are in (/.+/ds4-\w+)/", server.output)[1])
+        eventually(lambda: server.processes() == [])
+
+
+@pytest.mark.parametrize("group", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_killed_server_leaves_no_process_and_no_file(long_model, tmp_path, group):
+    with serving(tmp_path, long_model, *FLAGS) as server:
+        raylet = next(process for process in server.processes() if process.name() == "raylet")
+        folder = Path(re.search(r"=(/\S*?/ds4-\w+)/", " ".join(raylet.cmdline()))[1])
+        agents = [process for process in server.processes() if "Agent" in process.name()]
+        assert agents and folder.is_dir()
+        server.signal(signal.SIGKILL) if group else server.process.kill()
+        eventually(lambda: not folder.exists())
+        assert not any(map(is_alive, agents))  # left alone, they would stay for a minute
         eventually(lambda: server.processes() == [])

@@ -47,6 +47,7 @@ class GenerationFields(Fields):
     ignore_eos: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: Text = Field("", max_length=256)
+    prompt_cache_key: Text = Field("", max_length=1024)
     response_format: ResponseFormat | None = None
 
     @field_validator("stop", mode="before")
@@ -86,6 +87,7 @@ class GenerationFields(Fields):
             top_logprobs=top_logprobs,
             score_prompt=score_prompt,
             cache_salt=self.cache_salt,
+            session=self.prompt_cache_key,
         )
 
 

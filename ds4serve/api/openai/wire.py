@@ -14,6 +14,7 @@ from ds4serve.api.served import ServedModel
 Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 # ASCII only: some clients split a stream into lines at U+2028 too.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
@@ -31,7 +32,7 @@ def choice_json(index: int, key: str, content: object, logprobs: str = "null", f
 
 
 def error_body(error: ApiError) -> str:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     return to_json({"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}})
 
 

@@ -1,0 +1,75 @@
+"""`Links` over a Ray Serve handle."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Collection
+from typing import Any, cast
+
+from grpc import RpcError
+from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
+
+from ds4serve.cluster.links import LinkError
+from ds4serve.cluster.report import Origin, Poll, Refusal, Report
+from ds4serve.engine.request import Request, Update
+
+ROUTER_POLL_SECONDS = 0.02
+
+# Ray raises a plain RuntimeError when a replica dies between taking a call and acknowledging it.
+_BROKEN = (RayError, RayServeException, RpcError, ConnectionError, RuntimeError, StopAsyncIteration)
+
+
+class HandleLinks:
+    """Made and used on the gateway's event loop. Ray has no public way to a handle's router, hence its pinning."""
+
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        handle._init(_run_router_in_separate_loop=False)
+        self._handle = handle.options(_by_reference=False)  # gRPC
+        self._streams = self._handle.options(method_name="generate", stream=True)
+
+    def listen(self, on_instances: Callable[[Collection[str]], None]) -> None:
+        router = cast(Any, self._handle)._router._asyncio_router.request_router
+        if router is None:  # until the deployment's settings have arrived
+            asyncio.get_running_loop().call_later(ROUTER_POLL_SECONDS, self.listen, on_instances)
+        else:
+            router.listen(on_instances)
+
+    async def generate(self, instance: str, request: Request, origin: Origin) -> AsyncGenerator[Update | Refusal, None]:
+        response = cast(DeploymentResponseGenerator[Update | Refusal], self._streams.remote(instance, request, origin))
+        ended = False
+        try:
+            while not ended:
+                try:
+                    message = await anext(response)
+                except (*_BROKEN, asyncio.CancelledError) as error:
+                    raise _translated(error) from None
+                ended = isinstance(message, Refusal) or message.finish is not None
+                yield message
+        finally:
+            if not ended:
+                response.cancel()
+
+    async def report(self, instance: str, poll: Poll) -> Report:
+        return cast(Report, await self._call("report", instance, poll))
+
+    async def close(self, instance: str) -> None:
+        await self._call("close", instance)
+
+    async def _call(self, method: str, *arguments: object) -> object:
+        response = cast(DeploymentResponse[object], self._handle.options(method_name=method).remote(*arguments))
+        try:
+            return await response
+        except (*_BROKEN, asyncio.CancelledError) as error:
+            response.cancel()
+            raise _translated(error) from None
+
+
+def _translated(error: BaseException) -> BaseException:
+    """Ray and gRPC mix up a call that was cancelled with a caller that was."""
+    task = asyncio.current_task()
+    if task and task.cancelling():
+        return asyncio.CancelledError()
+    if isinstance(error, RayActorError | RayServeException | ConnectionError):
+        return LinkError("its process stopped, or can't be reached")
+    last_line = str(error).strip().rpartition("\n")[2]
+    return LinkError(f"a call to it broke ({type(error).__name__}: {last_line:.200})", unreachable=False)

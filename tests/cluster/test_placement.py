@@ -1,0 +1,56 @@
+import shutil
+
+import pytest
+
+from ds4serve.cluster.fingerprint import weights_digest
+from ds4serve.cluster.placement import Placement, cores_of
+from ds4serve.engine.startup import Share
+from ds4serve.errors import UserError
+from ds4serve.settings import Settings
+from ds4serve.weights.file import ModelFile
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "expected"),
+    [
+        ({}, 0, (1, 1, 0)),
+        ({}, 4, (4, 4, 1)),
+        ({"device": "cpu"}, 4, (1, 1, 0)),
+        ({"gpus_per_replica": 0.5}, 2, (4, 4, 0.5)),
+        ({"gpus_per_replica": 0.4}, 3, (6, 6, 0.4)),
+        ({"replicas": 3}, 0, (3, 3, 0)),
+        ({"max_replicas": 3}, 4, (1, 3, 1)),
+    ],
+)
+def test_the_default_is_one_replica_for_each_gpu(settings, gpus, expected):
+    placement = Placement.of(Settings(**settings), gpus, embedded=True)
+    assert (placement.fewest, placement.most, placement.gpus_each) == expected
+
+
+def test_more_replicas_than_gpus_are_refused_unless_the_cluster_can_grow():
+    with pytest.raises(UserError, match="--gpus-per-replica"):
+        Placement.of(Settings(replicas=2), 1, embedded=True)
+    assert Placement.of(Settings(replicas=2), 1, embedded=False).most == 2
+
+
+def test_a_node_is_divided_among_the_replicas_that_it_can_hold():
+    assert Placement(8, 8, 0.5).share({"GPU": 2, "memory": 400}) == Share(0.5, 100)
+    assert Placement(8, 8, 0, cpus_each=4).share({"CPU": 9, "memory": 400}) == Share(1, 200)
+    assert Placement(1, 1, 1).share({"GPU": 8, "memory": 400}) == Share(1, None)
+
+
+def test_replicas_get_cores_of_their_own_if_there_are_enough():
+    allowed = {2, 3, 6, 7, 9}
+    assert [cores_of(allowed, 2, 2, rank) for rank in (0, 1)] == [{2, 3}, {6, 7}]
+    assert cores_of(allowed, 3, 2, 1) == allowed
+
+
+def test_a_copy_has_the_same_digest_and_other_weights_do_not(tiny_granite, tmp_path):
+    copy = ModelFile.open(shutil.copy(tiny_granite, tmp_path / "copy.gguf"))
+    original = weights_digest(ModelFile.open(tiny_granite))
+    assert weights_digest(copy) == original
+    tensor = copy.tensors["blk.1.ffn_up_exps.weight"]
+    with copy.path.open("r+b") as file:
+        file.seek(tensor.offset)
+        file.write(bytes(tensor.nbytes))
+    assert weights_digest(copy) != original

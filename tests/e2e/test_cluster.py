@@ -1,0 +1,106 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from tests.e2e.ray_cluster import ray_cluster
+from tests.e2e.servers import Service, eventually, replica_of, reply_of, serving
+
+FLAGS = ("--threads", "1", "--kv-cache", "128M")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster() as cluster, pytest.MonkeyPatch.context() as patch:
+        for name, value in cluster.variables.items():
+            patch.setenv(name, value)
+        yield cluster
+
+
+def test_the_built_application_serves_through_two_gateways(cluster, long_model):
+    cluster.ask("run", {"model": str(long_model), "gateways": 2, "kv_cache": "128M", "api_key": "sesame"})
+    service = Service()
+    service.reach(cluster.url, key="sesame")
+
+    def turn(prompt, **options):
+        with service.stream(prompt, 100, seed=1, **options) as stream:
+            pairs = reply_of(stream)[1]
+        return replica_of(stream), [*prompt, *(int(name.removeprefix("token_id:")) for name, _ in pairs)]
+
+    eventually(lambda: all(service.states() == ["ready", "ready"] for _ in range(20)))  # at both gateways
+    assert httpx.get(f"{cluster.url}/status").status_code == 401
+    assert len(service.complete([1], 5, n=3).choices) == 3
+    home, history = turn([1, 2, 3])
+    for _ in range(6):
+        for _ in range(10):
+            service.replicas()  # which makes a gateway poll
+        replica, history = turn(history)
+        assert replica == home
+    eventually(lambda: service.total("requests_total") == 8)
+    assert {sample.labels.get("gateway") for sample in service.samples()} == {"0", "1", None}
+
+    with service.stream([1], 60000) as stream:
+        next(stream)
+    eventually(lambda: service.total("requests_running") == 0)
+    assert service.total("generation_tokens_total") < 60000
+    service.client.close()
+    cluster.ask("delete")
+
+
+def test_streams_outlive_a_lost_node(cluster, long_model, tmp_path):
+    with serving(tmp_path, long_model, *FLAGS, "--ray-address", cluster.address) as server:
+        assert server.states() == ["ready", "ready"]  # one for each GPU
+        expected = reply_of(server.stream([1, 2, 3], 2000, seed=1))
+        pids = [replica["pid"] for replica in server.replicas()]
+        with server.stream([1, 2, 3], 2000, seed=1) as stream:
+            first, victim = next(stream), replica_of(stream)
+            process = psutil.Process(pids[int(victim)])
+            process.suspend()  # so that the stream outlasts the node
+            cluster.ask("lose the node of", process.pid)
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+            assert reply_of([first, *stream]) == expected
+        assert server.total("failovers_total") == 1
+        assert sorted(server.states()) in (["down", "ready"], ["ready", "starting"])
+
+        cluster.ask("add node")
+        eventually(lambda: server.states() == ["ready", "ready"])
+        server.signal(signal.SIGTERM)
+        assert server.wait() == 0
+        assert "ds4serve" not in cluster.ask("list")
+
+
+@pytest.mark.slow
+def test_load_adds_a_replica_and_its_end_drains_one(long_model, tmp_path):
+    flags = ("--device", "cpu", "--batched-session", 2, "--max-replicas", 2, "--scale-down-delay", 1)
+    with serving(tmp_path, long_model, *FLAGS, *flags) as server:
+        assert server.states() == ["ready"]
+        with ExitStack() as streams:
+            for _ in range(2):
+                streams.enter_context(server.stream([1], 60000))
+            eventually(lambda: server.states() == ["ready", "ready"])
+            survivor = server.stream([1, 2, 3], 12000, seed=1)
+        with ThreadPoolExecutor(1) as reader:
+            reply = reader.submit(reply_of, survivor)
+            eventually(lambda: server.states() == ["ready"])
+            assert reply.result() == reply_of(server.stream([1, 2, 3], 12000, seed=1))
+        assert [sample.value for sample in server.samples() if sample.name == "ds4serve_replica_up"] == [1]
+
+
+@pytest.mark.slow
+def test_with_no_replica_left_a_stream_ends_in_an_error_and_the_cause_shows(long_model, tmp_path):
+    (model := tmp_path / "vanishing.gguf").write_bytes(long_model.read_bytes())
+    with serving(tmp_path, model, *FLAGS, "--device", "cpu", "--failover-timeout", 1) as server:
+        stream = server.stream([1, 2, 3], 60000)
+        next(stream)
+        model.unlink()
+        server.replica().kill()
+        with pytest.raises(openai.APIError, match="no replica is ready"):
+            for chunk in stream:
+                assert chunk.choices[0].finish_reason is None
+        eventually(lambda: str(model) in (server.replicas()[0]["error"] or ""))
+        assert "a replica can't start: " in server.output

@@ -1,0 +1,94 @@
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx
+import openai
+import pytest
+
+from tests.e2e.servers import PATIENCE_SECONDS, eventually, replica_of, reply_of, serving
+
+FLAGS = ("--device", "cpu", "--threads", "1", "--kv-cache", "128M", "--batched-session", "1")
+ENDLESS = 60000
+
+
+@pytest.fixture(scope="module")
+def pair(long_model, tmp_path_factory):
+    flags = ("--replicas", 2, "--max-queued", 1, "--stall-timeout", 10)
+    with serving(tmp_path_factory.mktemp("pair"), long_model, *FLAGS, *flags) as server:
+        yield server
+
+
+@pytest.fixture
+def server(pair):
+    eventually(lambda: pair.states() == ["ready", "ready"])
+    eventually(lambda: pair.total("requests_running") == pair.total("requests_waiting") == 0)
+    return pair
+
+
+def test_conversations_spread_and_each_stays_with_its_cache(server):
+    def turn(prompt):
+        with server.stream(prompt, 200, seed=1) as stream:
+            chunks = list(stream)
+        tokens = [int(name.removeprefix("token_id:")) for name, _ in reply_of(chunks)[1]]
+        return replica_of(stream), prompt + tokens, chunks[-1].usage.prompt_tokens_details.cached_tokens
+
+    with server.stream([9], ENDLESS) as busy:
+        first = turn([10, 11])
+        assert first[0] != replica_of(busy)
+    for _ in range(3):
+        second = turn([*first[1], 12])
+        assert (second[0], second[2]) == (first[0], len(first[1]) - 1)
+        first = second
+    assert server.total("routing_decisions_total", reason="prefix") >= 3
+
+
+def test_beyond_the_queue_requests_are_refused_before_any_stream(server):
+    with ThreadPoolExecutor(1) as clients, ExitStack() as streams:
+        for _ in range(2):
+            streams.enter_context(server.stream([1], ENDLESS))
+        queued = clients.submit(server.complete, [1], 2)
+        eventually(lambda: server.total("requests_waiting") == 1)
+        for stream in (False, True):
+            with pytest.raises(openai.RateLimitError) as raised:
+                server.complete([1], 2, stream=stream)
+            assert raised.value.response.headers["retry-after"] == "1"
+        assert server.total("rejections_total", reason="queue_full") == 2
+        streams.close()
+        assert queued.result().usage.completion_tokens == 2
+
+
+def test_a_retry_resumes_an_abandoned_prefill_on_the_same_replica(server):
+    prompt, before = [token % 251 for token in range(3, 9000)], server.total("kv_pages_used")
+    body = json.dumps({"prompt": prompt, "max_tokens": 1})
+    lookups = lambda: server.total("expert_cache_hits_total", phase="prefill")  # noqa: E731
+    start = lookups()
+    with server.connect() as connection:
+        connection.request("POST", "/v1/completions", body)
+        eventually(lambda: lookups() > start)
+    eventually(lambda: server.total("kv_pages_used") == before)
+    usage = httpx.post(f"{server.url}/v1/completions", content=body, timeout=PATIENCE_SECONDS).json()["usage"]
+    assert 0 < usage["prompt_tokens_details"]["cached_tokens"] < len(prompt) - 1
+
+
+@pytest.mark.parametrize(
+    ("number", "reason", "temperature"), [(signal.SIGKILL, "died", 1), (signal.SIGSTOP, "stalled", 0)]
+)
+def test_a_stream_outlives_its_replica_unchanged(server, number, reason, temperature):
+    options = {"seed": 3, "temperature": temperature, "frequency_penalty": 0.5}
+    expected = reply_of(server.stream([1, 2, 3], 3000, **options))
+    processes = {replica: server.process_of(replica) for replica in "01"}
+    with server.stream([1, 2, 3], 3000, **options) as stream:
+        first, victim = next(stream), replica_of(stream)
+        processes[victim].send_signal(number)
+        eventually(lambda: server.metric("replica_up", replica=victim) == 0)
+        assert server.status("/ready") == 200
+        assert reply_of([first, *stream]) == expected
+    assert server.total("failovers_total", reason=reason) == 1
+    assert f"replica {victim} (pid {processes[victim].pid}" in server.output
+
+    eventually(lambda: server.states() == ["ready", "ready"])
+    eventually(lambda: processes[victim] not in server.processes())
+    assert server.replicas()[int(victim)]["last_failure"]
+    assert {sample.labels.get("replica") for sample in server.samples()} == {"0", "1", None}
