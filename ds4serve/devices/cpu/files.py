@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 from pathlib import Path
 
 from ds4serve.devices.cpu import encoding
@@ -10,6 +11,7 @@ from ds4serve.errors import DeviceError
 from ds4serve.weights.tensor import Tensor
 
 SAMPLE_BYTES = 256
+SETTLING_SECONDS = 10.0  # a write stamps the file before it copies its bytes
 
 
 class OpenFile:
@@ -25,6 +27,7 @@ class OpenFile:
         direct = -1 if self._direct is None else self._direct
         self.source = encoding.fields(ctypes.addressof(self._name), self._descriptor, direct, streaming.in_ram)
         self._version = self._current_version()
+        self._suspect_until: float | None = None
         self._samples: dict[int, bytes] = {}  # by offset
 
     def watch(self, tensor: Tensor) -> None:
@@ -36,9 +39,13 @@ class OpenFile:
         """A file may be touched, cut short and made whole again. Other weights in it would give wrong tokens."""
         version = self._current_version()
         if version != self._version:
-            if not all(sample.startswith(self._sample(at)[: len(sample)]) for at, sample in self._samples.items()):
-                raise DeviceError(f"{self._path} was overwritten with other weights")
-            self._version = version
+            self._version, self._suspect_until = version, time.monotonic() + SETTLING_SECONDS
+        if self._suspect_until is None:
+            return
+        if time.monotonic() > self._suspect_until:
+            self._suspect_until = None  # after this last look
+        if not all(sample.startswith(self._sample(at)[: len(sample)]) for at, sample in self._samples.items()):
+            raise DeviceError(f"{self._path} was overwritten with other weights")
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -119,6 +119,7 @@ def test_a_file_may_be_touched_but_not_given_other_weights(layers):
         os.utime(path, (1, 1))
         streamed.step(ONE_ROW_EACH)
         path.write_bytes(layers[1].up.path.read_bytes())
+        os.utime(path, (1, 1))  # as if the first stamp had been that of a write still under way
         with pytest.raises(DeviceError, match=f"{path} was overwritten with other weights"):
             streamed.step(ONE_ROW_EACH)
 
