@@ -15,7 +15,7 @@ from ds4serve.weights.tensor import QuantType
 MOST_NARROW_ROWS = 192
 WIDE_JOB = 64
 WIDE_RING_BYTES = 3 * WIDE_JOB * 320
-STREAMED_WARPS, STREAMED_BLOCKS = 4, 4  # in a block, and on a processor
+STREAMED_THREADS = 512
 CODEBOOK_BYTES = 256 * 8 * 16
 
 
@@ -52,8 +52,7 @@ def tiling_of(run: Run, groups: int, fan: int, store: str, job_size: int) -> Til
         blocks = groups * divide_up(tiles, 8 * per_warp)
         return Tiling(instance("wide", shape, per_warp), blocks, 256, codebook_bytes + WIDE_RING_BYTES)
     if fan:
-        kernel = instance("streamed", shape, STREAMED_WARPS, STREAMED_BLOCKS)
-        return Tiling(kernel, tiles, 32 * STREAMED_WARPS, codebook_bytes)
+        return Tiling(instance("streamed", shape), tiles, STREAMED_THREADS, codebook_bytes)
     spans, octets = divide_up(run.columns, span * STEP), job_size // 8
     per_block = max(8 // spans, 1)
     warps, blocks = spans * per_block, groups * divide_up(tiles, per_block)
@@ -84,7 +83,7 @@ class Products:
         tiling = tiling_of(run, 1, fan, "SET", job_size)
         blocks = most_jobs * tiling.blocks_per_job
         if job_size == NARROW_JOB:  # its blocks loop over the jobs, so no more are needed than run at once
-            blocks = min(blocks, self._launch.driver.processors * STREAMED_BLOCKS)
+            blocks = min(blocks, self._launch.driver.processors)
         self._run(tiling, blocks, 0, run, x, out, batch, 1.0)
 
     def _run(

@@ -10,10 +10,18 @@
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 
-struct __align__(16) uint4 { unsigned x, y, z, w; };
-struct __align__(8) uint2 { unsigned x, y; };
-struct __align__(8) float2 { float x, y; };
-struct dim3 { unsigned x, y, z; };
+struct __align__(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct __align__(8) uint2 {
+  unsigned x, y;
+};
+struct __align__(8) float2 {
+  float x, y;
+};
+struct dim3 {
+  unsigned x, y, z;
+};
 static dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 extern "C" {
@@ -115,7 +123,9 @@ int run(void (*kernel)(Parameters...), const unsigned* launch, const char* param
   static void (*function)(Parameters...);
   first = parameters, function = kernel;
   body = [] {
-    struct Call { Call(Parameters... values) { function(values...); } };  // braces read the values in order
+    struct Call {
+      Call(Parameters... values) { function(values...); }
+    };  // braces read the values in order
     const char* at = first;
     Call{read<Parameters>((at += sizeof(Parameters)) - sizeof(Parameters))...};
   };
@@ -134,8 +144,14 @@ inline float half_of(unsigned pair, int i) { return __builtin_bit_cast(_Float16,
 
 }  // namespace emulator
 
-template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
-template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+template <class A, class B>
+auto min(A a, B b) {
+  return a < b ? a : b;
+}
+template <class A, class B>
+auto max(A a, B b) {
+  return a > b ? a : b;
+}
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
@@ -145,7 +161,10 @@ inline float quick_inverse(float x) { return 1 / x; }
 inline float __expf(float x) { return expf(x); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline void sincospif(float x, float* s, float* c) { *s = sin(x * 3.141592653589793), *c = cos(x * 3.141592653589793); }
-template <class T> T atomicAdd(T* at, T value) { return (*at += value) - value; }
+template <class T>
+T atomicAdd(T* at, T value) {
+  return (*at += value) - value;
+}
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned long long bytes = (unsigned long long)high << 32 | low;
@@ -156,8 +175,6 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 
 inline void __syncthreads() { emulator::wait(emulator::block); }
 
-inline void __syncwarp() {}
-
 inline int __syncthreads_or(int own) {
   static int any;
   any |= own != 0, __syncthreads();
@@ -166,9 +183,16 @@ inline int __syncthreads_or(int own) {
   return result;
 }
 
-template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane % 32]; }
-template <class T> T __shfl_xor_sync(unsigned, T value, int bits) { return __shfl_sync(0, value, threadIdx.x ^ bits); }
-template <class T> T __shfl_up_sync(unsigned, T value, int distance) {
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return emulator::exchange(value)[lane % 32];
+}
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int bits) {
+  return __shfl_sync(0, value, threadIdx.x ^ bits);
+}
+template <class T>
+T __shfl_up_sync(unsigned, T value, int distance) {
   return __shfl_sync(0, value, threadIdx.x % 32 < distance ? threadIdx.x : threadIdx.x - distance);
 }
 
@@ -185,20 +209,24 @@ inline unsigned char* dynamic_shared() { return emulator::shared; }
 inline void prefetch(const void*, int) {}
 inline uint4 load_once(const void* address) { return *(const uint4*)address; }
 inline uint4 load_past_l1(const void* address) { return *(const uint4*)address; }
-template <int BYTES> uint2 load_small(const void* at) {
+template <int BYTES>
+uint2 load_small(const void* at) {
   return BYTES == 8 ? *(const uint2*)at : uint2{BYTES == 4 ? *(const unsigned*)at : *(const unsigned short*)at};
 }
 inline void copy_async(void* shared, const void* global) { *(uint4*)shared = *(const uint4*)global; }
 inline void commit_copies() {}
-template <int PENDING> void await_copies() {}
+template <int PENDING>
+void await_copies() {}
 inline unsigned mask_xor(unsigned a, unsigned mask, unsigned b) { return (a & mask) ^ b; }
 inline unsigned make_pair(float first, float second) {
-  return __builtin_bit_cast(unsigned short, (_Float16)first) | __builtin_bit_cast(unsigned short, (_Float16)second) << 16;
+  return __builtin_bit_cast(unsigned short, (_Float16)first) | __builtin_bit_cast(unsigned short, (_Float16)second)
+                                                                   << 16;
 }
 
 inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
   using emulator::half_of;
-  return make_pair(fmaf(half_of(a, 0), half_of(b, 0), half_of(c, 0)), fmaf(half_of(a, 1), half_of(b, 1), half_of(c, 1)));
+  return make_pair(fmaf(half_of(a, 0), half_of(b, 0), half_of(c, 0)),
+                   fmaf(half_of(a, 1), half_of(b, 1), half_of(c, 1)));
 }
 
 inline unsigned pair_multiply(unsigned a, unsigned b) { return pair_fma(a, b, 0x80008000); }
@@ -212,9 +240,11 @@ inline unsigned transpose(unsigned pair) {
 }
 
 [[gnu::noinline]] inline void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
-                                          unsigned b1) {
+                                  unsigned b1) {
   using emulator::half_of;
-  struct Fragments { float a[2][4], b[4]; } own;
+  struct Fragments {
+    float a[2][4], b[4];
+  } own;
   for (int k = 0; k < 4; k++) {
     own.a[0][k] = half_of(k < 2 ? a0 : a2, k % 2), own.a[1][k] = half_of(k < 2 ? a1 : a3, k % 2);
     own.b[k] = half_of(k < 2 ? b0 : b1, k % 2);

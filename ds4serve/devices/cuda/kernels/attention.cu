@@ -26,9 +26,10 @@ __global__ void rope_store(View<float> qkv, View<float> frequencies, View<half> 
 // A block takes up to 16 queries: ROWS rows of HEADS heads, out of the GROUP that share a KV head. In each round its
 // warps take a span each, and then all threads merge those.
 template <int GROUP, int HEADS, int ROWS, int DIM, int PAGE, int WARPS>
-__global__ void __launch_bounds__(32 * WARPS)
-    attention(View<float> queries, View<half> keys, View<half> values, float scale, View<half> out, Rows rows, int count) {
-  constexpr int CHUNKS = DIM / 32, QUERIES = ROWS * HEADS, FOURS = QUERIES * DIM / 4, OWN = divide_up(FOURS, 32 * WARPS);
+__global__ void __launch_bounds__(32 * WARPS) attention(View<float> queries, View<half> keys, View<half> values,
+                                                        float scale, View<half> out, Rows rows, int count) {
+  constexpr int CHUNKS = DIM / 32, QUERIES = ROWS * HEADS, FOURS = QUERIES * DIM / 4,
+                OWN = divide_up(FOURS, 32 * WARPS);
   __shared__ Four partials[WARPS][FOURS];
   __shared__ float2 softmaxes[WARPS][QUERIES];
   int first_row = (gridDim.x - 1 - blockIdx.x) * ROWS, end_row = min(first_row + ROWS, count);  // the longest first
@@ -101,7 +102,8 @@ __global__ void __launch_bounds__(32 * WARPS)
           for (int i = 0; i < 4; i++) {
             int query = lane() / 4 + i / 2 * 8;
             const float* v = sums[i / 2] + i % 2 * 4;
-            if (query < QUERIES) partials[warp()][query * DIM / 4 + 8 * c + lane() % 4 * 2 + i % 2] = {v[0], v[1], v[2], v[3]};
+            if (query < QUERIES)
+              partials[warp()][query * DIM / 4 + 8 * c + lane() % 4 * 2 + i % 2] = {v[0], v[1], v[2], v[3]};
           }
         }
       }

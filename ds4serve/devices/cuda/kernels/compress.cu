@@ -38,7 +38,8 @@ __global__ void compress(View<float> x, View<float> position_bias, View<float> w
 #pragma unroll
     for (int i = 0; i < 2 * WIDE / WIDTH; i++) own[i] = four(x[row] + i * WIDTH + column);
 #pragma unroll
-    for (int i = 0; i < 2 * WIDE / WIDTH; i++) four(carried[slot] + position % LENGTH * 2 * WIDE + i * WIDTH + column) = own[i];
+    for (int i = 0; i < 2 * WIDE / WIDTH; i++)
+      four(carried[slot] + position % LENGTH * 2 * WIDE + i * WIDTH + column) = own[i];
   }
   if ((position + 1) % RATIO) return;
 
@@ -52,7 +53,8 @@ __global__ void compress(View<float> x, View<float> position_bias, View<float> w
       if (age < 0 || member < 0) continue;
       float* source = member >= first ? x[row - age] : carried[slot] + member % LENGTH * 2 * WIDE;
       Four gate = four(source + WIDE + at), bias = four(position_bias[member % RATIO] + at);
-      values[i] = four(source + at), gates[i] = {gate[0] + bias[0], gate[1] + bias[1], gate[2] + bias[2], gate[3] + bias[3]};
+      values[i] = four(source + at),
+      gates[i] = {gate[0] + bias[0], gate[1] + bias[1], gate[2] + bias[2], gate[3] + bias[3]};
     }
 #pragma unroll
     for (int j = 0; j < 4; j++) {

@@ -1,5 +1,5 @@
-// Float32 products with few outputs: routers and mixers. A block of 8 warps takes a chunk of 512 inputs, of which a lane
-// holds four fours, and 8 rows at a time. A later kernel adds the chunks' sums in order.
+// Float32 products with few outputs: routers and mixers. A block of 8 warps takes a chunk of 512 inputs, of which a
+// lane holds four fours, and 8 rows at a time. A later kernel adds the chunks' sums in order.
 #pragma once
 #include "reduce.cuh"
 
@@ -20,7 +20,8 @@ struct ChunkDots {
 
   // input(output, i) gives the lane's i-th four of that output's weights.
   template <class Input>
-  DEVICE ChunkDots(int first_of_block, int outputs, Input input) : first(first_of_block + warp() * PER_WARP), outputs(outputs) {
+  DEVICE ChunkDots(int first_of_block, int outputs, Input input)
+      : first(first_of_block + warp() * PER_WARP), outputs(outputs) {
 #pragma unroll
     for (int o = 0; o < PER_WARP; o++)
 #pragma unroll

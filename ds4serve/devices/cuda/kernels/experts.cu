@@ -30,9 +30,9 @@ DEVICE int admit(const Board& board, int number, int slots, int& filled, int& cu
 // Their order within a batch is left to chance, since no result depends on it. If `fetch_ahead` runs, there is a
 // `stop` for it, and an expert is staged in the slot of its own index.
 template <int EXPERTS, int USED, int VICTIMS>
-__global__ void __launch_bounds__(1024)
-    look_up(View<int> chosen, int rows, int layer, Board board, View<byte> pool, int slots, View<byte> staging,
-            int job_size, Batch hits, Batch misses, View<int> fetch_count, View<Fetch> fetches, View<int> stop, int turn) {
+__global__ void __launch_bounds__(1024) look_up(View<int> chosen, int rows, int layer, Board board, View<byte> pool,
+                                                int slots, View<byte> staging, int job_size, Batch hits, Batch misses,
+                                                View<int> fetch_count, View<Fetch> fetches, View<int> stop, int turn) {
   __shared__ int uses[EXPERTS], sizes[2][2], hit_count;
   __shared__ int* places[EXPERTS];
   __shared__ byte* addresses[EXPERTS];
@@ -87,7 +87,8 @@ __global__ void __launch_bounds__(1024)
   }
   __syncthreads();
   each_pair([&](int pair, int choice) { places[choice][atomicAdd(&uses[choice], -1) - 1] = pair; });
-  if (threadIdx.x < 2) hits.sizes(threadIdx.x) = sizes[0][threadIdx.x], misses.sizes(threadIdx.x) = sizes[1][threadIdx.x];
+  if (threadIdx.x < 2)
+    hits.sizes(threadIdx.x) = sizes[0][threadIdx.x], misses.sizes(threadIdx.x) = sizes[1][threadIdx.x];
   if (threadIdx.x == 0) atomicAdd(&board.counts.data[0], hit_count);
 }
 

@@ -7,9 +7,12 @@ constexpr int PIECE_BYTES = 24 * 1024;
 
 template <int TYPE, int COLUMNS>
 constexpr __host__ __device__ int row_bytes() {
-  if constexpr (TYPE == F32) return 4 * COLUMNS;
-  else if constexpr (TYPE == F16 || TYPE == BF16) return 2 * COLUMNS;
-  else return COLUMNS / Block<TYPE>::numbers * Block<TYPE>::bytes;
+  if constexpr (TYPE == F32)
+    return 4 * COLUMNS;
+  else if constexpr (TYPE == F16 || TYPE == BF16)
+    return 2 * COLUMNS;
+  else
+    return COLUMNS / Block<TYPE>::numbers * Block<TYPE>::bytes;
 }
 
 // Bytes of the file on their way into shared memory, which needs room for 256 more.
@@ -20,7 +23,8 @@ struct Piece {
   DEVICE int lead() const { return (unsigned long long)source % 128; }
 
   DEVICE void start_copy(byte* stage) const {
-    for (int at = 16 * threadIdx.x; at < lead() + bytes; at += 16 * blockDim.x) copy_async(stage + at, source - lead() + at);
+    for (int at = 16 * threadIdx.x; at < lead() + bytes; at += 16 * blockDim.x)
+      copy_async(stage + at, source - lead() + at);
   }
 };
 
@@ -50,7 +54,8 @@ struct Tensor {
 #pragma unroll
       for (int r = 0; r < 2; r++)
         if (first + row + r < ROWS && 32 * group < COLUMNS) S::F::pack(rows + (row + r) * stride, group, packed[r]);
-      S::store(target + (long long)(first / 16) * S::tile_bytes, step, (first % 16 + row) / 2 * 4 + t, packed[0], packed[1]);
+      S::store(target + (long long)(first / 16) * S::tile_bytes, step, (first % 16 + row) / 2 * 4 + t, packed[0],
+               packed[1]);
     }
   }
 };
@@ -75,8 +80,12 @@ struct Experts {
       if (index < G::pieces) return visit(gate, index);
       return index < G::pieces + U::pieces ? visit(up, index - G::pieces) : visit(down, index - G::pieces - U::pieces);
     }
-    DEVICE Piece piece(int index) const { return with_part(index, [](auto& part, int i) { return part.piece(i); }); }
-    DEVICE void pack(int index, const byte* rows) const { with_part(index, [&](auto& part, int i) { part.pack(i, rows); }); }
+    DEVICE Piece piece(int index) const {
+      return with_part(index, [](auto& part, int i) { return part.piece(i); });
+    }
+    DEVICE void pack(int index, const byte* rows) const {
+      with_part(index, [&](auto& part, int i) { part.pack(i, rows); });
+    }
   };
 
   DEVICE One one(long long expert, byte* slot) const {
@@ -118,16 +127,18 @@ __global__ void __launch_bounds__(512) pack_matrix(View<byte> source, View<byte>
 // Before a long chunk's router has run, stages the experts that aren't resident, best score first, until the look-up
 // sets `stop` to this turn. Each block marks the experts of which it has moved its share.
 template <class E, int STAGES, int STAGE_BYTES, int EXPERTS>
-__global__ void __launch_bounds__(512, 2)
-    fetch_ahead(E experts, View<float> scores, View<int> slot_of, View<byte> staging, View<int> stop, View<int> marks, int turn) {
+__global__ void __launch_bounds__(512, 2) fetch_ahead(E experts, View<float> scores, View<int> slot_of,
+                                                      View<byte> staging, View<int> stop, View<int> marks, int turn) {
   __shared__ float ranks[EXPERTS];
   __shared__ short order[EXPERTS];
   await_previous();
-  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) ranks[e] = slot_of.data[e] < 0 ? fmaxf(scores.data[e], 0) : -1;
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x)
+    ranks[e] = slot_of.data[e] < 0 ? fmaxf(scores.data[e], 0) : -1;
   __syncthreads();
   for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
     int better = 0;
-    for (int other = 0; other < EXPERTS; other++) better += ranks[other] > ranks[e] || (ranks[other] == ranks[e] && other < e);
+    for (int other = 0; other < EXPERTS; other++)
+      better += ranks[other] > ranks[e] || (ranks[other] == ranks[e] && other < e);
     order[better] = e;
   }
   for (int i = 0; i < EXPERTS; i++) {
@@ -177,7 +188,7 @@ __global__ void __launch_bounds__(256)
     for (int copy = 0; copy < COPIES; copy++)
 #pragma unroll
       for (int i = 0; i < 32; i += 4)
-        four(out[blockIdx.x] + copy * WIDTH + 32 * group + i) = {
-            scale * v[i], scale * v[i + 1], scale * v[i + 2], scale * v[i + 3]};
+        four(out[blockIdx.x] + copy * WIDTH + 32 * group + i) = {scale * v[i], scale * v[i + 1], scale * v[i + 2],
+                                                                 scale * v[i + 3]};
   }
 }

@@ -161,7 +161,9 @@ struct Format<IQ2_XXS> {
     unsigned signs = in.words[1] ^ folded, scale = pair_multiply(both(in.head), integer_pair(2 * folded + 1));
     unsigned code_times_128 = c ? in.words[0] >> 8 * c - 7 : in.words[0] << 7;
     uint4 sizes = *(const uint4*)(dynamic_shared() + mask_xor(code_times_128, 0x7f80, threadIdx.x % 8 * 16));
-    auto pair = [&](unsigned size, int i) { return pair_multiply(size, mask_xor(signs << c + 4 * i, 0x80008000, scale)); };
+    auto pair = [&](unsigned size, int i) {
+      return pair_multiply(size, mask_xor(signs << c + 4 * i, 0x80008000, scale));
+    };
     return make_uint4(pair(sizes.x, 0), pair(sizes.y, 1), pair(sizes.z, 2), pair(sizes.w, 3));
   }
 };
@@ -224,8 +226,10 @@ struct Step {
       in.words[2 * v] = odd ? vectors[v].z : vectors[v].x, in.words[2 * v + 1] = odd ? vectors[v].w : vectors[v].y;
     if constexpr (F::tail > 0) in.tail = one_of<F::tail>(tails, odd);
     if constexpr (F::head > 0) in.head = one_of<F::head>(heads, odd);
-    if constexpr (TYPE == IQ2_XXS) return F::chunk(in, c);
-    else return make_uint4(F::pair(in, 4 * c), F::pair(in, 4 * c + 1), F::pair(in, 4 * c + 2), F::pair(in, 4 * c + 3));
+    if constexpr (TYPE == IQ2_XXS)
+      return F::chunk(in, c);
+    else
+      return make_uint4(F::pair(in, 4 * c), F::pair(in, 4 * c + 1), F::pair(in, 4 * c + 2), F::pair(in, 4 * c + 3));
   }
 
  private:
@@ -235,8 +239,10 @@ struct Step {
   // The even row's value may come with the odd one's in its high bits.
   template <int BYTES>
   static DEVICE unsigned one_of(uint2 both, int odd) {
-    if constexpr (BYTES == 4) return odd ? both.y : both.x;
-    else return both.x >> odd * 8 * BYTES;
+    if constexpr (BYTES == 4)
+      return odd ? both.y : both.x;
+    else
+      return both.x >> odd * 8 * BYTES;
   }
 
   template <int BYTES>

@@ -6,8 +6,8 @@ constexpr int SQUARES = 31;
 
 // Writes the last block's output back into the streams, and starts the mixer's products.
 template <int WIDTH, int OUTPUTS>
-__global__ void __launch_bounds__(256, 2)
-    hyper_write(View<float> streams, View<float> block, View<float> mix, View<float> weights, View<float> sums, int rows) {
+__global__ void __launch_bounds__(256, 2) hyper_write(View<float> streams, View<float> block, View<float> mix,
+                                                      View<float> weights, View<float> sums, int rows) {
   int column = 128 * blockIdx.x + 4 * lane();
   bool inside = column < WIDTH;
   let_next_start();
@@ -51,7 +51,7 @@ DEVICE float sinkhorn(float c, int rounds, float epsilon) {
   float all[4][4], rows[4] = {1, 1, 1, 1}, columns[4] = {1, 1, 1, 1};
 #pragma unroll
   for (int k = 0; k < 16; k++) all[k / 4][k % 4] = __shfl_sync(ALL_LANES, c, k);
-  auto normalize = [&](float(&own)[4], const float(&other)[4], bool by_row) {
+  auto normalize = [&](float (&own)[4], const float (&other)[4], bool by_row) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       float sum = 0;
@@ -63,15 +63,16 @@ DEVICE float sinkhorn(float c, int rounds, float epsilon) {
   normalize(columns, rows, false);
 #pragma unroll 1
   for (int round = 1; round < rounds; round++) normalize(rows, columns, true), normalize(columns, rows, false);
-  auto pick = [](const float(&v)[4], int i) { return i & 2 ? (i & 1 ? v[3] : v[2]) : (i & 1 ? v[1] : v[0]); };
+  auto pick = [](const float (&v)[4], int i) { return i & 2 ? (i & 1 ? v[3] : v[2]) : (i & 1 ? v[1] : v[0]); };
   return c * pick(rows, lane() / 4) * pick(columns, lane());
 }
 
 // Block (row, 0) makes the next block's input. Block (row, 1) runs Sinkhorn's long chain beside it, in one warp.
 template <int WIDTH, int OUTPUTS, int THREADS>
 __global__ void __launch_bounds__(THREADS)
-    hyper_read(View<float> streams, View<float> sums, View<float> base, View<float> scale, int rounds, float mixer_epsilon,
-               View<float> weight, float epsilon, View<float> mix, View<half> out, View<float> exact) {
+    hyper_read(View<float> streams, View<float> sums, View<float> base, View<float> scale, int rounds,
+               float mixer_epsilon, View<float> weight, float epsilon, View<float> mix, View<half> out,
+               View<float> exact) {
   int row = blockIdx.x, output = lane() < OUTPUTS ? lane() : 0;
   HeldRow<WIDTH, THREADS> weights, x[4], mixed;
   let_next_start();

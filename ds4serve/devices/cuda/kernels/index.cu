@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(128, 2)
     int head = 8 * i + g;
     weight[i] = head < HEADS ? weights[row][head] : 0;
 #pragma unroll
-    for (int c = 0; c < 4; c++) held[i][c] = *(const uint4*)(queries[row] + min(head, HEADS - 1) * DIM + 32 * c + 8 * t);
+    for (int c = 0; c < 4; c++)
+      held[i][c] = *(const uint4*)(queries[row] + min(head, HEADS - 1) * DIM + 32 * c + 8 * t);
   }
 
   for (; first < count; first += stride) {
@@ -61,7 +62,8 @@ __global__ void __launch_bounds__(128, 2)
     for (int k = 0; k < 4; k++) {
       float score = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * TILES; i++) score = fmaf(weight[i], fmaxf(dots[k / 2][i / 2][i % 2 * 2 + k % 2], 0), score);
+      for (int i = 0; i < 2 * TILES; i++)
+        score = fmaf(weight[i], fmaxf(dots[k / 2][i / 2][i % 2 * 2 + k % 2], 0), score);
       score = across_lanes<32, 4>(score, Sum{});
       if (int key = first + k / 2 * 8 + 2 * t + k % 2; g == 0 && key < count) scores[row][key] = score;
     }
@@ -89,7 +91,8 @@ __global__ void __launch_bounds__(1024) index_choose(View<float> scores, View<in
         if (at + i < end) visit(ordered(v[i]), at + i);
     }
   };
-  Cut cut = find_cut([&](auto add) { each([&](unsigned key, int) { add(key, 1); }); }, [](unsigned) { return unsigned(TOP_K); });
+  Cut cut = find_cut([&](auto add) { each([&](unsigned key, int) { add(key, 1); }); },
+                     [](unsigned) { return unsigned(TOP_K); });
   unsigned above = 0, tied = 0, total, room = TOP_K - cut.above;
   each([&](unsigned key, int) { above += key > cut.key, tied += key == cut.key; });
   above = sum_before(above, total), tied = sum_before(tied, total);

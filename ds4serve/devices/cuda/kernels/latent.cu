@@ -34,10 +34,13 @@ struct Latent {
     return index < 0 ? nullptr : cached<PER_PAGE, WIDTH>(compressed, rows.page_table[slot], index);
   }
 
-  DEVICE float* partial(int row, int span, int head) const { return partials[row] + (span * HEADS + head) * (WIDTH + 4); }
+  DEVICE float* partial(int row, int span, int head) const {
+    return partials[row] + (span * HEADS + head) * (WIDTH + 4);
+  }
 
   // Lets the sink in, turns eight columns back and stores them.
-  DEVICE void finish(int row, const Rope<PAIRS>& rope, int head, float sink, int column, Softmax softmax, float (&v)[8]) const {
+  DEVICE void finish(int row, const Rope<PAIRS>& rope, int head, float sink, int column, Softmax softmax,
+                     float (&v)[8]) const {
     softmax.merge(sink, 1);
     float factor = softmax.old_share / softmax.sum;
 #pragma unroll
@@ -64,7 +67,8 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
   await_previous();
   if (position < 0 || blockIdx.z >= spans) return;
   auto locate = [&](int span, int turn) {
-    if (threadIdx.x < SPAN) addresses[turn][threadIdx.x] = p.seen(row, position, first, slot, span * SPAN + threadIdx.x);
+    if (threadIdx.x < SPAN)
+      addresses[turn][threadIdx.x] = p.seen(row, position, first, slot, span * SPAN + threadIdx.x);
   };
 
   uint4 queries[TILES][2][2];
@@ -161,7 +165,8 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
             for (int j = 0; j < 8; j++) totals[tile][q][c][j] = softmax[tile][q].blend(totals[tile][q][c][j], v[j]);
           } else if (head_of(tile, q) < L::heads) {
             float* at = p.partial(row, span, head_of(tile, q));
-            four(at + column + 32 * c) = {v[0], v[1], v[2], v[3]}, four(at + column + 32 * c + 4) = {v[4], v[5], v[6], v[7]};
+            four(at + column + 32 * c) = {v[0], v[1], v[2], v[3]},
+                                    four(at + column + 32 * c + 4) = {v[4], v[5], v[6], v[7]};
             if (column + c == 0) *(float2*)(at + L::width) = of_span[tile][q];
           }
         }
@@ -173,7 +178,8 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
 #pragma unroll
     for (int i = 0; i < TILES * 4; i++)
       if (int head = head_of(i / 4, i / 2 % 2); head < L::heads)
-        p.finish(row, rope, head, p.sinks.data[head], column + i % 2 * 32, softmax[i / 4][i / 2 % 2], totals[i / 4][i / 2 % 2][i % 2]);
+        p.finish(row, rope, head, p.sinks.data[head], column + i % 2 * 32, softmax[i / 4][i / 2 % 2],
+                 totals[i / 4][i / 2 % 2][i % 2]);
 }
 
 // Block (head, row), and a thread for eight columns.

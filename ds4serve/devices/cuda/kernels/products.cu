@@ -13,8 +13,8 @@ struct Constant {
   static constexpr int value = VALUE;
 };
 
-// GROUPS matrices of ROWS x COLUMNS, each with its own part of x. FAN is 0 for a dense matrix. For experts, a token is a
-// pair, and FAN consecutive pairs share a row of x.
+// GROUPS matrices of ROWS x COLUMNS, each with its own part of x. FAN is 0 for a dense matrix. For experts, a token is
+// a pair, and FAN consecutive pairs share a row of x.
 template <int TYPE, int ROWS, int COLUMNS, int GROUPS, int SPAN, int FAN, int STORE>
 struct Shape {
   using S = Step<TYPE, COLUMNS>;
@@ -31,10 +31,14 @@ struct Shape {
   float scale;
 
   template <int TOKENS>
-  DEVICE int job_count() const { return routed ? batch.sizes(0) : divide_up(tokens, TOKENS); }
+  DEVICE int job_count() const {
+    return routed ? batch.sizes(0) : divide_up(tokens, TOKENS);
+  }
 
   template <int TOKENS>
-  DEVICE Job job(int i) const { return routed ? batch.jobs(i) : Job{nullptr, i * TOKENS, min(TOKENS, tokens - i * TOKENS)}; }
+  DEVICE Job job(int i) const {
+    return routed ? batch.jobs(i) : Job{nullptr, i * TOKENS, min(TOKENS, tokens - i * TOKENS)};
+  }
 
   // A tile past the last is read as the last, and never stored.
   DEVICE const byte* tile(const Job& job, int group, int index) const {
@@ -66,8 +70,10 @@ struct Shape {
       } else {
         float* at = (float*)target + column;
         if constexpr (STORE == ADD) even += at[0], odd += has_odd ? at[1] : 0;
-        if (has_odd && (unsigned long long)at % 8 == 0) *(float2*)at = make_float2(even, odd);
-        else if (at[0] = even; has_odd) at[1] = odd;
+        if (has_odd && (unsigned long long)at % 8 == 0)
+          *(float2*)at = make_float2(even, odd);
+        else if (at[0] = even; has_odd)
+          at[1] = odd;
       }
     }
   }
@@ -126,7 +132,8 @@ __global__ void __launch_bounds__(32 * P::spans * TILES, 16 / (P::spans * TILES)
   }
 
 #pragma unroll
-  for (int o = 0; o < OCTETS; o++) partials[own_tile][span][o][lane()] = {sums[o][0], sums[o][1], sums[o][2], sums[o][3]};
+  for (int o = 0; o < OCTETS; o++)
+    partials[own_tile][span][o][lane()] = {sums[o][0], sums[o][1], sums[o][2], sums[o][3]};
   __syncthreads();
   for (int o = span; o < OCTETS; o += P::spans) {
     float total[4] = {};
@@ -140,11 +147,13 @@ __global__ void __launch_bounds__(32 * P::spans * TILES, 16 / (P::spans * TILES)
   }
 }
 
-// Experts for up to 8 tokens each, where unpacking takes about as long as reading. Blocks share the tiles of all jobs
-// evenly, and a warp streams through a tile alone, loading the next steps while it unpacks these.
-template <class P, int WARPS, int RESIDENT_BLOCKS>
-__global__ void __launch_bounds__(32 * WARPS, RESIDENT_BLOCKS) streamed(P p) {
+// Experts for up to 8 tokens each, where unpacking 2-bit types takes longer than reading. Blocks share the tiles of all
+// jobs evenly, and a warp streams through a tile alone, loading the next steps while it unpacks these. A block has a
+// processor to itself, since smaller ones load its four schedulers unevenly when there are few tiles.
+template <class P>
+__global__ void __launch_bounds__(512, 1) streamed(P p) {
   using S = typename P::S;
+  constexpr int WARPS = 16;
   constexpr int AHEAD = S::F::vectors == 8 || S::count % 2 ? 1 : 2;
   constexpr int FAR = 8;  // steps asked of L2 in advance
   let_next_start();
@@ -152,7 +161,7 @@ __global__ void __launch_bounds__(32 * WARPS, RESIDENT_BLOCKS) streamed(P p) {
   await_previous();
   int items = p.template job_count<8>() * P::tiles, each = items / gridDim.x, extra = items % gridDim.x;
   int first = blockIdx.x * each + min(blockIdx.x, extra), end = first + each + (blockIdx.x < extra);
-  for (int item = first + (warp() + WARPS - first % WARPS) % WARPS; item < end; item += WARPS) {
+  for (int item = first + warp(); item < end; item += WARPS) {
     Job job = p.template job<8>(item / P::tiles);
     const byte* weights = p.tile(job, 0, item % P::tiles);
     // Lanes without a token load nothing, which leaves L1's bandwidth to the codebook.
@@ -180,7 +189,8 @@ __global__ void __launch_bounds__(32 * WARPS, RESIDENT_BLOCKS) streamed(P p) {
     load(even, 0);
 #pragma unroll 1
     for (int step = 0; step + 2 * AHEAD <= S::count; step += 2 * AHEAD) {
-      if (step + FAR < S::count) prefetch(weights + (step + FAR) * S::bytes, min(2 * AHEAD, S::count - step - FAR) * S::bytes);
+      if (step + FAR < S::count)
+        prefetch(weights + (step + FAR) * S::bytes, min(2 * AHEAD, S::count - step - FAR) * S::bytes);
       load(odd, step + AHEAD);
       add(even);
       load(even, min(step + 2 * AHEAD, S::count - AHEAD));
@@ -237,7 +247,8 @@ __global__ void __launch_bounds__(256, 1) wide(P p) {
 #pragma unroll
         for (int t = 0; t < TILES; t++) {
           held[t] = next[t];
-          next[t].template load_vectors<false>(weights[t], following, 0, EARLY), next[t].load_scales(weights[t], following);
+          next[t].template load_vectors<false>(weights[t], following, 0, EARLY),
+              next[t].load_scales(weights[t], following);
         }
         await_copies<STAGES - 2>();
         __syncthreads();

@@ -6,7 +6,9 @@ constexpr unsigned ALL_LANES = 0xffffffff;
 
 struct Sum {
   template <class T>
-  DEVICE T operator()(T a, T b) const { return a + b; }
+  DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Max {

@@ -18,7 +18,8 @@ struct Rope {
     turns = table;
   }
 
-  // Turns those of COUNT numbers from `column` on that are among the row's last 2 * PAIRS; backwards if DIRECTION is -1.
+  // Turns those of COUNT numbers from `column` on that are among the row's last 2 * PAIRS; backwards if DIRECTION is
+  // -1.
   template <int WIDTH, int DIRECTION = 1, int COUNT>
   DEVICE void turn(float (&v)[COUNT], int column) const {
     if (column + COUNT <= WIDTH - 2 * PAIRS) return;

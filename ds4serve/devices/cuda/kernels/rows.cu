@@ -29,7 +29,8 @@ template <int LENGTH, int BYTES>
 __global__ void remember(View<byte> x, View<byte> rings, Rows rows) {
   begin();
   int row = blockIdx.x, position = rows.positions(row), later = row + LENGTH;
-  bool replaced = later < gridDim.x && rows.slots(later) == rows.slots(row) && rows.positions(later) == position + LENGTH;
+  bool replaced =
+      later < gridDim.x && rows.slots(later) == rows.slots(row) && rows.positions(later) == position + LENGTH;
   if (position >= 0 && !replaced) copy_row<BYTES>(rings[rows.slots(row)] + position % LENGTH * BYTES, x[row]);
 }
 
@@ -37,7 +38,8 @@ __global__ void remember(View<byte> x, View<byte> rings, Rows rows) {
 template <int LENGTH, int BYTES>
 __global__ void snapshot(View<byte> x, View<byte> rings, View<int> saves, Rows rows) {
   begin();
-  int row = saves[blockIdx.x][0], age = blockIdx.y, position = rows.positions(row) - age, at = position % LENGTH * BYTES;
+  int row = saves[blockIdx.x][0], age = blockIdx.y, position = rows.positions(row) - age,
+      at = position % LENGTH * BYTES;
   if (position < 0) return;
   const byte* source = position >= rows.firsts(row) ? x[row - age] : rings[rows.slots(row)] + at;
   copy_row<BYTES>(rings[saves[blockIdx.x][1]] + at, source);

@@ -83,7 +83,9 @@ DEVICE int draw_token(const Draw& draw, const float* z, Ranked own) {
     float mass = 0;
     each_kept([&](float v, int) { mass += expf(scaled(v)); });
     float unit = 0x1p31f / across_block<1024>(mass, Sum{});
-    auto masses = [&](auto add) { each_kept([&](float v, int) { add(ordered(v), (unsigned)rintf(expf(scaled(v)) * unit)); }); };
+    auto masses = [&](auto add) {
+      each_kept([&](float v, int) { add(ordered(v), (unsigned)rintf(expf(scaled(v)) * unit)); });
+    };
     least = find_cut(masses, [&](unsigned total) { return (unsigned)ceil((double)total * draw.top_p); }).key;
   }
   auto key = scramble(scramble(scramble(draw.seed + GOLDEN) + draw.choice + GOLDEN) + draw.position + GOLDEN);
@@ -95,8 +97,9 @@ DEVICE int draw_token(const Draw& draw, const float* z, Ranked own) {
 
 // `adjusted` is scratch for the logits with bias and penalties.
 template <int VOCABULARY>
-__global__ void __launch_bounds__(1024) sample(View<float> all_logits, View<Draw> draws, View<int> last_tokens, View<int> seen,
-                                               View<float> bias, View<float> adjusted, View<Drawn> results) {
+__global__ void __launch_bounds__(1024)
+    sample(View<float> all_logits, View<Draw> draws, View<int> last_tokens, View<int> seen, View<float> bias,
+           View<float> adjusted, View<Drawn> results) {
   begin();
   const Draw draw = draws(blockIdx.x);
   if (draw.slot < 0) return;
@@ -105,9 +108,8 @@ __global__ void __launch_bounds__(1024) sample(View<float> all_logits, View<Draw
 
   bool broken = false;
   Ranked own = 0;
-  each_token<VOCABULARY>(logits, [&](float z, int token) {
-    broken |= !(fabsf(z) < INFINITE), own = Max{}(own, ranked(z, token));
-  });
+  each_token<VOCABULARY>(
+      logits, [&](float z, int token) { broken |= !(fabsf(z) < INFINITE), own = Max{}(own, ranked(z, token)); });
   bool finite = !__syncthreads_or(broken);
 
   int token = finite ? draw.forced : 0;

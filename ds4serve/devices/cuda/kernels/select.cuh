@@ -27,8 +27,10 @@ DEVICE Cut find_cut(Each each, Target target) {
     __syncthreads();
     unsigned first = bins[high], second = bins[high - 1], total, above = cut.above + sum_before(first + second, total);
     if (pass == 0) wanted = min(max(target(total), 1u), total);
-    if (above < wanted && wanted <= above + first) found = {cut.key | high << shift, above};
-    else if (above < wanted && wanted <= above + first + second) found = {cut.key | high - 1 << shift, above + first};
+    if (above < wanted && wanted <= above + first)
+      found = {cut.key | high << shift, above};
+    else if (above < wanted && wanted <= above + first + second)
+      found = {cut.key | high - 1 << shift, above + first};
     __syncthreads();
     cut = found;
   }

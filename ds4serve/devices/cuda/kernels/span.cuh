@@ -48,7 +48,7 @@ struct SpanRows {
     float sums[4][4] = {};
 #pragma unroll
     for (int n = 0; n < 8; n += 2) {
-      auto add = [&](float(&sum)[4], unsigned first, unsigned second) {
+      auto add = [&](float (&sum)[4], unsigned first, unsigned second) {
         mma(sum, weights[0][n], weights[1][n], weights[0][n + 1], weights[1][n + 1], first, second);
       };
       const uint4 &first = parts[n][c], &second = parts[n + 1][c];
