@@ -154,7 +154,7 @@ template <class P>
 __global__ void __launch_bounds__(512, 1) streamed(P p) {
   using S = typename P::S;
   constexpr int WARPS = 16;
-  constexpr int AHEAD = S::F::vectors == 8 || S::count % 2 ? 1 : 2;
+  constexpr int AHEAD = S::F::vectors > 2 || S::count % 2 ? 1 : 2;  // steps that load together
   constexpr int FAR = 8;  // steps asked of L2 in advance
   let_next_start();
   load_codebook<P::type>(p.codebook);
