@@ -1,5 +1,6 @@
 """Choosing and opening a back end. Each is imported only when asked for."""
 
+from contextlib import ExitStack, closing
 from typing import Literal
 
 from ds4serve.devices.checked import CheckedDevice
@@ -45,7 +46,10 @@ def open_device(kind: Kind, workload: Workload, threads: int = 1) -> Device:
         from ds4serve.devices.cuda.device import CudaDevice
         from ds4serve.devices.cuda.gpu import Gpu
 
-        return CheckedDevice(CudaDevice(workload, Gpu()))
+        with ExitStack() as on_failure:
+            device = CudaDevice(workload, on_failure.enter_context(closing(Gpu())))
+            on_failure.pop_all()
+        return CheckedDevice(device)
     if kind == "cpu":
         from ds4serve.devices.cpu.device import CpuDevice
 

@@ -1,6 +1,8 @@
 """Finding the GPU."""
 
 from dataclasses import dataclass
+from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 
 from ds4serve.errors import UserError
@@ -29,6 +31,7 @@ def find_card() -> Card:
         raise UserError("no NVIDIA driver was found") from None
     if status != driver.CUresult.CUDA_SUCCESS:
         raise UserError(f"the NVIDIA driver found no usable GPU ({status.name})")
+    _require_fitting_cupy(driver.cuDriverGetVersion()[1] // 1000)
     _, device = driver.cuDeviceGet(0)
 
     names = driver.CUdevice_attribute
@@ -51,8 +54,22 @@ def find_card() -> Card:
     return card
 
 
+def _require_fitting_cupy(driver_major: int) -> None:
+    """CuPy's packages are named for their CUDA version. Importing one would take a second."""
+    if driver_major < 12:
+        raise UserError(f"the NVIDIA driver is for CUDA {driver_major}, and 12 or later is needed")
+    extra = "ds4serve[cuda12]" if driver_major == 12 else "ds4serve[cuda]"
+    if find_spec("cupy") is None:
+        raise UserError(f"CuPy isn't installed: install {extra}")
+    if driver_major == 12 and any(distributions(name="cupy-cuda13x")):
+        raise UserError(f"the NVIDIA driver is for CUDA 12, and CuPy for 13: uninstall it, and install {extra}")
+
+
 def free_bytes() -> int:
     """The GPU's free memory. This gives the process a CUDA context, so only an engine should ask."""
     import cupy
 
-    return int(cupy.cuda.runtime.memGetInfo()[0])
+    try:
+        return int(cupy.cuda.runtime.memGetInfo()[0])
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise UserError(f"CUDA can't start on the GPU ({error}); free it, or use --device cpu") from None

@@ -26,10 +26,16 @@ from ds4serve.errors import DeviceError, UserError
 SLAB_BYTES = 128 << 20  # smaller buffers share slabs, since CUDA rounds each allocation up to 2 MiB
 SHARED_PERCENT = 70  # kernels run side by side only if they split L1 and shared memory alike
 CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
-OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+OUT_OF_MEMORY = 2  # in both the runtime and the driver
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def failure(status: int, text: str) -> Exception:
+    if status == OUT_OF_MEMORY:
+        return UserError("the GPU ran out of memory; raise --cache-reserve, or stop what else uses it")
+    return DeviceError(f"CUDA failed: {text}")
 
 
 def reporting(call: Callable[P, R]) -> Callable[P, R]:
@@ -38,14 +44,14 @@ def reporting(call: Callable[P, R]) -> Callable[P, R]:
         try:
             return call(*args, **kwargs)
         except CUDA_ERRORS as error:
-            raise DeviceError(f"CUDA failed: {error}") from error
+            raise failure(error.status, str(error)) from error
 
     return reported
 
 
 def check(status: Any, doing: str) -> None:
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"CUDA failed at {doing}: {status.name}")
+        raise failure(int(status), f"{status.name} at {doing}")
 
 
 class Kernel:
@@ -222,13 +228,7 @@ class Gpu:
                 self._files.popitem()[1].close()
 
     def _allocate_zeros(self, nbytes: int) -> int:
-        try:
-            address: int = runtime.malloc(nbytes)
-        except runtime.CUDARuntimeError as error:
-            if error.status != OUT_OF_MEMORY:
-                raise
-            problem = f"{self._card.name} has no room for another {nbytes >> 20} MiB"
-            raise UserError(f"{problem}; raise --cache-reserve, or stop what else uses it") from None
+        address: int = runtime.malloc(nbytes)
         self._allocations.append(address)
         runtime.memsetAsync(address, 0, nbytes, self._main.ptr)
         self._follows_kernel = False

@@ -7,6 +7,7 @@ from typing import Any
 
 import cupy
 import numpy as np
+import psutil
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
@@ -24,6 +25,8 @@ class PinnedFile:
             self._memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
             if self._register(PORTABLE_AND_MAPPED | READ_ONLY):
                 return
+            if len(self._memory) > psutil.virtual_memory().available:
+                raise UserError(f"the NVIDIA driver can't pin {path} where it lies, and RAM has no room for a copy")
             self._memory = mmap.mmap(-1, len(self._memory), flags=mmap.MAP_PRIVATE)
             rest = memoryview(self._memory)
             while rest and (count := file.readinto(rest)):

@@ -13,7 +13,8 @@ from ds4serve.devices.cuda import experts, products
 from ds4serve.devices.cuda.device import CudaDevice
 from ds4serve.engine.engine import Engine
 from ds4serve.engine.request import Request, Sampling
-from ds4serve.settings import EngineSettings
+from ds4serve.errors import UserError
+from ds4serve.settings import MAX_BATCHED_SESSION, EngineSettings
 from tests.models.runner import Runner
 
 ROOT = Path(__file__).parents[3]
@@ -55,6 +56,19 @@ def test_fetching_ahead_changes_nothing(backend, path, slots, monkeypatch):
     monkeypatch.setattr(experts, "FEWEST_ROWS_AHEAD", 8)
     chunks, tokens = [9, 1, 12], TOKENS[:22]
     assert np.array_equal(logits_of(backend, path, tokens, chunks, slots), logits_of(backend, path, tokens, chunks))
+
+
+def test_no_recorded_step_fetches_ahead():
+    """A graph would freeze the turn, and trust the marks of its last replay."""
+    assert MAX_BATCHED_SESSION < experts.FEWEST_ROWS_AHEAD
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda"])
+def test_running_out_of_memory_names_the_flag_and_leaves_the_device_usable(device):
+    with pytest.raises(UserError, match="--cache-reserve"):
+        device.buffer((1 << 20, 1 << 20))
+    assert device.read(device.constant(np.arange(4))).tolist() == [0, 1, 2, 3]
 
 
 def generate(path):
