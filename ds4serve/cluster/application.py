@@ -21,7 +21,7 @@ from ds4serve.cluster.gateway import Gateway
 from ds4serve.cluster.handles import HandleLinks
 from ds4serve.cluster.loopback import keep_replica_port_on_loopback
 from ds4serve.cluster.placement import Placement
-from ds4serve.cluster.starts import follow_starts
+from ds4serve.cluster.starts import Starts
 from ds4serve.devices.backends import choose
 from ds4serve.errors import UserError
 from ds4serve.settings import Settings
@@ -70,12 +70,12 @@ class Ingress:
         name, request_log = settings.served_model_name or file.name, RequestLog() if settings.request_log else None
         self._app = create_app(self._gateway, file, name, Access.of(settings), request_log)
         self._gateway.fleet.connect(HandleLinks(engines))
-        self._watching = spawn(self._watch(context.app_name))
+        self._watching = spawn(self._watch(Starts(self._gateway.fleet, context.app_name)))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
 
-    async def _watch(self, application: str) -> None:
+    async def _watch(self, starts: Starts) -> None:
         while True:
             await asyncio.sleep(1)
-            await follow_starts(self._gateway.fleet, application)
+            await starts.follow()

@@ -17,7 +17,9 @@ from ds4serve.cluster import janitor
 from ds4serve.cluster.deployment import QUIET_LOGS
 from ds4serve.cluster.loopback import skip_unused_processes
 from ds4serve.cluster.runtime import Cluster, start_ray
+from ds4serve.devices.backends import choose
 from ds4serve.errors import UserError
+from ds4serve.settings import Settings
 
 OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts; tokens don't pass through it
 MAX_TEMP_PATH_LENGTH = 24  # Ray's Unix sockets lie some 80 characters deeper, and their paths end at 107
@@ -30,6 +32,10 @@ class EmbeddedRay(Cluster):
         self._logs = folder / "session_latest" / "logs"
         self._daemons = daemons
         self.crashed = False  # then the logs are kept
+
+    def gpus(self, settings: Settings) -> float:
+        """Ray also counts cards that the engine can't use."""
+        return super().gpus(settings) if choose(settings.device)[0] == "cuda" else 0
 
     def start_serve(self) -> None:
         serve.start(proxy_location="Disabled", logging_config=QUIET_LOGS)

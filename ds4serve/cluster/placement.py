@@ -27,7 +27,7 @@ class Placement:
     @classmethod
     def of(cls, settings: Settings, gpus: float, *, embedded: bool) -> "Placement":
         """For a cluster with that many GPUs. One that isn't embedded may have more later."""
-        on_gpu = settings.device == "cuda" or (settings.device == "auto" and gpus >= 1)
+        on_gpu = settings.device in ("auto", "cuda") if gpus >= 1 else settings.device == "cuda" and not embedded
         each = settings.gpus_per_replica if on_gpu else 0
         room = int(gpus) * _per_card(each) if on_gpu else 1
         fewest = settings.replicas or settings.min_replicas or (1 if settings.max_replicas else max(room, 1))

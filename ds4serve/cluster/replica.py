@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import ray
@@ -44,7 +45,7 @@ class Replica:
 
     async def __init__(self, path: Path, settings: Settings, placement: Placement) -> None:  # type: ignore[misc]
         keep_replica_port_on_loopback()
-        self._engine = engine = self.start_engine(path, settings, placement)
+        self._engine = engine = self._start_engine(path, settings, placement)
         kv = engine.plan.kv
         self._identity = Identity(
             pid=os.getpid(),
@@ -54,12 +55,13 @@ class Replica:
             cache_tokens=kv.pages * kv.page_tokens if kv.prefix_cache else 0,
         )
         self._ledger = Ledger(self._identity.cache_tokens)
+        self._attempts = count()
         self._latencies = Latencies()
         self._rate = Rate(time.monotonic())
         self._watching = asyncio.create_task(self._watch(settings.stall_timeout))
         sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
 
-    def start_engine(self, path: Path, settings: Settings, placement: Placement) -> Engine:
+    def _start_engine(self, path: Path, settings: Settings, placement: Placement) -> Engine:
         here = ray.get_runtime_context().get_node_id()
         node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
         share, neighbours, cores = placement.share(node), placement.neighbours(node), os.sched_getaffinity(0)
@@ -73,6 +75,8 @@ class Replica:
             return Engine(path, settings, share)
 
     async def generate(self, instance: str, request: Request, origin: Origin) -> AsyncGenerator[Update | Refusal, None]:
+        # A stream may come back before the end of its last attempt has been heard of here.
+        request = replace(request, id=f"{request.id}/{next(self._attempts)}")
         outbox = Outbox()
         stopwatch = Stopwatch(self._latencies, time.monotonic())
 

@@ -68,9 +68,13 @@ def choose(policy: Policy, views: Sequence[View], demand: Demand) -> Choice:
         if blocks == longest
     )
 
+    # An idle replica's decode counts as the fastest, or noise in the speeds would drive sessions from their caches.
+    reply_tokens = min(max(demand.max_tokens, 1), TYPICAL_REPLY_TOKENS)
+    alone = reply_tokens * min(view.speed.step_seconds for view in views)
+
     def rank(index: int) -> tuple[float, float]:
         view = views[index]
-        seconds = expected_seconds(view, _uncached(demand, longest if crowded else matches[index]), demand.max_tokens)
+        seconds = alone + delay_seconds(view, _uncached(demand, longest if crowded else matches[index]), reply_tokens)
         return seconds * SESSION_DISCOUNT if view is demand.home else seconds, view.turn
 
     best = min(range(len(views)), key=rank)
@@ -79,13 +83,12 @@ def choose(policy: Policy, views: Sequence[View], demand: Demand) -> Choice:
     return Choice(view, reason, _uncached(demand, longest if crowded else blocks), anchor)
 
 
-def expected_seconds(view: View, uncached_tokens: int, max_tokens: int) -> float:
-    """How long a request would take there, plus how long its prefill would hold up the others."""
+def delay_seconds(view: View, uncached_tokens: int, reply_tokens: int) -> float:
+    """What prefill and the load there add to a request's time, plus how long its prefill holds up the others."""
     mates = min(view.load, view.slots - 1)
     prefill = (view.backlog_tokens + uncached_tokens * (1 + mates)) * view.speed.prefill_token_seconds
     batches = 1 + (view.load - mates) / view.slots
-    step_seconds = view.speed.step_seconds * (1 + BATCH_MATE_COST * mates)
-    return prefill + batches * min(max(max_tokens, 1), TYPICAL_REPLY_TOKENS) * step_seconds
+    return prefill + (batches * (1 + BATCH_MATE_COST * mates) - 1) * reply_tokens * view.speed.step_seconds
 
 
 def take(choice: Choice, demand: Demand, turn: int) -> None:

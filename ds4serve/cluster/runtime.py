@@ -28,10 +28,13 @@ class Cluster:
 
     def deploy(self, file: Path, settings: Settings) -> DeploymentHandle[Any]:
         """Starts the replicas, without waiting for them to load."""
-        placement = Placement.of(settings, ray.cluster_resources().get("GPU", 0), embedded=self.embedded)
+        placement = Placement.of(settings, self.gpus(settings), embedded=self.embedded)
         self.start_serve()
         target = serve.RunTarget(replicas(file, settings, placement), name=APPLICATION, route_prefix=None)
         return serve.run_many([target], wait_for_applications_running=False)[0]
+
+    def gpus(self, settings: Settings) -> float:
+        return float(ray.cluster_resources().get("GPU", 0))
 
     def start_serve(self) -> None:
         serve.start(proxy_location="Disabled")  # this does nothing where Serve runs already

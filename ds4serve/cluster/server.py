@@ -25,7 +25,7 @@ from ds4serve.cluster.fleet import Fleet
 from ds4serve.cluster.gateway import Gateway
 from ds4serve.cluster.handles import HandleLinks
 from ds4serve.cluster.runtime import APPLICATION, Cluster, joined_ray
-from ds4serve.cluster.starts import follow_starts
+from ds4serve.cluster.starts import Starts
 from ds4serve.engine.stats import EngineInfo
 from ds4serve.errors import UserError
 from ds4serve.settings import Settings
@@ -122,10 +122,10 @@ async def _serve(
 
 async def _watch(cluster: Cluster, fleet: Fleet, announce: Announce) -> None:
     """Ends only by raising what the server can't recover from."""
-    announced, first_ready = False, math.inf
+    starts, announced, first_ready = Starts(fleet, APPLICATION), False, math.inf
     while True:
         cluster.check_daemons()
-        error = await follow_starts(fleet, APPLICATION)
+        error = await starts.follow()
         if error and error.final:
             raise UserError(error.reason) if error.ours else cluster.crash(f"a replica can't start: {error.reason}")
         if not announced and (members := fleet.candidates()):

@@ -2,30 +2,46 @@
 
 import asyncio
 import logging
-from contextlib import suppress
-
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
+import threading
+from concurrent.futures import Future
 
 from ds4serve.cluster.deployment import StartError, start_error
 from ds4serve.cluster.fleet import Fleet
 
-PATIENCE_SECONDS = 5.0
+PATIENCE_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
 
-async def follow_starts(fleet: Fleet, application: str) -> StartError | None:
-    """To be called about once a second. It asks Ray only while a replica is missing."""
-    complete = 0 < fleet.size <= sum(member.in_service and not member.error for member in fleet.members.values())
-    error = None
-    if not complete:
-        with suppress(RayError, RayServeException, TimeoutError):  # serving needs no controller
-            error = await asyncio.wait_for(asyncio.to_thread(start_error, application), PATIENCE_SECONDS)
-    if complete:
-        fleet.start_error = None
-    elif error and error.reason != fleet.start_error:
-        fleet.start_error = error.reason
-        if not error.final:
-            log.error(f"a replica can't start: {error.reason}")
-    return error
+class Starts:
+    """Asks Ray on a daemon thread, since a controller that is gone never answers, and must not hold up the exit."""
+
+    def __init__(self, fleet: Fleet, application: str) -> None:
+        self._fleet, self._application = fleet, application
+        self._asking: asyncio.Future[StartError | None] | None = None
+
+    async def follow(self) -> StartError | None:
+        """To be called about once a second. It asks only while a replica is missing."""
+        fleet = self._fleet
+        if 0 < fleet.size <= sum(member.in_service and not member.error for member in fleet.members.values()):
+            fleet.start_error = self._asking = None
+            return None
+        if self._asking is None:
+            answer: Future[StartError | None] = Future()
+            self._asking = asyncio.wrap_future(answer)
+            threading.Thread(target=self._ask, args=(answer,), name="starts", daemon=True).start()
+        if not (await asyncio.wait([self._asking], timeout=PATIENCE_SECONDS))[0]:
+            return None
+        error, self._asking = self._asking.result(), None
+        if error and error.reason != fleet.start_error:
+            fleet.start_error = error.reason
+            if not error.final:
+                log.error(f"a replica can't start: {error.reason}")
+        return error
+
+    def _ask(self, answer: Future[StartError | None]) -> None:
+        try:
+            answer.set_result(start_error(self._application))
+        except Exception as error:  # serving needs no controller
+            log.debug(f"Ray Serve gave no status: {error}")
+            answer.set_result(None)

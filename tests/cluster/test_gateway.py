@@ -223,6 +223,7 @@ async def test_a_frozen_replica_loses_new_requests_first_and_then_its_streams(ri
 @scenario("0")
 async def test_a_drained_replica_keeps_its_streams_until_an_equal_can_take_them(rig):
     reply, call = await rig.start()
+    call.say(Update((7,)))
     rig.remove("0")
     await rig.add("1", device="cuda")
     await asyncio.sleep(0.05)
@@ -230,7 +231,7 @@ async def test_a_drained_replica_keeps_its_streams_until_an_equal_can_take_them(
     await rig.add("2")
     moved = await rig.calls.get()
     moved.say(END)
-    assert (moved.instance, await reply, call.open) == ("2", [END], False)
+    assert (moved.instance, await reply, call.open) == ("2", [Update((7,)), END], False)
 
 
 @scenario()

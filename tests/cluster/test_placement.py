@@ -18,6 +18,7 @@ from ds4serve.weights.file import ModelFile
         ({"device": "cpu"}, 4, (1, 1, 0)),
         ({"gpus_per_replica": 0.5}, 2, (4, 4, 0.5)),
         ({"gpus_per_replica": 0.4}, 3, (6, 6, 0.4)),
+        ({"device": "cuda"}, 0, (1, 1, 0)),  # a card that Ray doesn't see
         ({"replicas": 3}, 0, (3, 3, 0)),
         ({"max_replicas": 3}, 4, (1, 3, 1)),
     ],

@@ -57,9 +57,15 @@ def test_a_burst_with_one_system_prompt_spreads(warm):
 def test_a_backlog_of_prefill_and_a_slow_replica_are_avoided():
     views = fleet(3)
     views[0].backlog_tokens = 5000
-    views[1].speed = Speed(0.01, 0.1)
+    views[1].speed, views[1].load = Speed(0.01, 0.1), 1
     views[2].load = 3
     assert choose("cache-aware", views, demand((1, 2))).view is views[2]
+
+
+def test_nothing_queues_behind_a_full_batch_while_a_slower_replica_is_idle():
+    views = fleet(2)
+    views[0].load, views[1].speed = 8, Speed(0.002, 1)
+    assert choose("cache-aware", views, demand((1, 2))).view is views[1]
 
 
 def test_only_a_clear_difference_in_speed_counts():

@@ -82,9 +82,9 @@ class Service:
 
 
 class Server(Service):
-    def __init__(self, folder, arguments):
+    def __init__(self, folder, arguments, program):
         self._log = folder / "server.log"
-        command = [sys.executable, "-m", "ds4serve", "serve", *map(str, arguments), "--port", "0"]
+        command = [sys.executable, "-m", program, "serve", *map(str, arguments), "--port", "0"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True)
         self._seen = {psutil.Process(self.process.pid)}
@@ -148,8 +148,8 @@ def reply_of(chunks):
 
 
 @contextmanager
-def launched(folder, *arguments):
-    server = Server(folder, arguments)
+def launched(folder, *arguments, program="ds4serve"):
+    server = Server(folder, arguments, program)
     try:
         yield server
     finally:
@@ -157,8 +157,8 @@ def launched(folder, *arguments):
 
 
 @contextmanager
-def serving(folder, *arguments):
-    with launched(folder, *arguments) as server:
+def serving(folder, *arguments, **options):
+    with launched(folder, *arguments, **options) as server:
         server.wait_until_ready()
         with server.client:
             yield server

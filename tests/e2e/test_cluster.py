@@ -1,4 +1,5 @@
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from tests.e2e.ray_cluster import ray_cluster
-from tests.e2e.servers import Service, eventually, replica_of, reply_of, serving
+from tests.e2e.servers import Service, eventually, launched, replica_of, reply_of, serving
 
 FLAGS = ("--threads", "1", "--kv-cache", "128M")
 
@@ -104,3 +105,14 @@ def test_with_no_replica_left_a_stream_ends_in_an_error_and_the_cause_shows(long
                 assert chunk.choices[0].finish_reason is None
         eventually(lambda: str(model) in (server.replicas()[0]["error"] or ""))
         assert "a replica can't start: " in server.output
+
+
+@pytest.mark.slow
+def test_an_address_without_a_cluster_is_named(long_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "any")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with launched(tmp_path, long_model, "--ray-address", f"127.0.0.1:{closed.getsockname()[1]}") as server:
+            assert server.wait() == 1
+            assert server.output.splitlines()[-1].startswith("ds4serve: can't join Ray at --ray-address")

@@ -7,6 +7,7 @@ import httpx
 import openai
 import pytest
 
+from tests.e2e.scripted_fleet import HANG
 from tests.e2e.servers import PATIENCE_SECONDS, eventually, replica_of, reply_of, serving
 
 FLAGS = ("--device", "cpu", "--threads", "1", "--kv-cache", "128M", "--batched-session", "1")
@@ -92,3 +93,19 @@ def test_a_stream_outlives_its_replica_unchanged(server, number, reason, tempera
     eventually(lambda: processes[victim] not in server.processes())
     assert server.replicas()[int(victim)]["last_failure"]
     assert {sample.labels.get("replica") for sample in server.samples()} == {"0", "1", None}
+
+
+@pytest.mark.slow
+def test_a_long_prefill_is_healthy_and_a_blocked_engine_is_not(long_model, tmp_path):
+    flags = (*FLAGS, "--stall-timeout", 5, "--prefill-chunk", 8192)
+    with serving(tmp_path, long_model, *flags, program="tests.e2e.scripted_fleet") as server:
+        replica, prompts = server.replica(), [[first, *[7] * 16000] for first in range(3)]
+        with ThreadPoolExecutor(len(prompts)) as clients:
+            list(clients.map(server.complete, prompts, [1] * len(prompts)))
+        assert server.total("failovers_total") == 0 and server.replica() == replica
+
+        with pytest.raises(openai.InternalServerError, match="3 replicas in a row.*no progress for 5 s"):
+            server.complete([HANG, 0], 5)
+        eventually(lambda: server.states() in (["ready"], ["probation"]))
+        assert replica not in server.processes()
+        assert server.complete([1], 5).usage.completion_tokens == 5
