@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-MAX_TOP_LOGPROBS = 20
+from ds4serve.devices.arguments import TOP_LOGPROBS
+
+MAX_TOP_LOGPROBS = TOP_LOGPROBS  # as many as the sampler reports
 
 Finish = Literal["stop", "length", "error"]
 

@@ -1,13 +1,13 @@
 """Runs one sequence through a model on a back end, without the engine."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from ds4serve.devices.arguments import Matrix, Rows, Table
-from ds4serve.devices.buffers import Arena, Buffer
+from ds4serve.devices.arguments import Rows
+from ds4serve.devices.backends import footprint
+from ds4serve.devices.buffers import Arena
 from ds4serve.devices.device import Workload
 from ds4serve.devices.experts import pools_of
+from ds4serve.engine.layout import measure
 from ds4serve.models.architectures import architecture_of
 from ds4serve.models.model import Room
 from ds4serve.weights.file import ModelFile
@@ -20,14 +20,13 @@ class Runner:
     def __init__(self, backend, path, context, rows=None, kv_rounding=False):
         self.architecture = architecture = architecture_of(ModelFile.open(path))
         self.context, rows = context, rows or context
-        self.device = device = open_backend(backend, Workload(architecture.dimensions, rows, 1, LOGIT_ROWS, context))
+        workload = Workload(architecture.dimensions, rows, 1, LOGIT_ROWS, context)
+        self.device = device = open_backend(backend, workload)
 
-        unbounded = Buffer.contiguous(0, (1, 1 << 60), np.uint8)
-        sizing = Room(_Shapes(device.cache_dtype), Arena(unbounded), Arena(unbounded), rows, LOGIT_ROWS, kv_rounding)
-        architecture.build(sizing)
+        sizes = measure(architecture, footprint("reference"), workload)  # its float32 cache is the largest
         page_count = -(-context // architecture.page_tokens)
-        pages, slots = self._arena(page_count, sizing.pages.used_bytes), self._arena(1, sizing.slots.used_bytes)
-        self.model = architecture.build(replace(sizing, memory=device, pages=pages, slots=slots))
+        pages, slots = self._arena(page_count, sizes.page), self._arena(1, sizes.slot)
+        self.model = architecture.build(Room(device, pages, slots, rows, LOGIT_ROWS, kv_rounding))
 
         pools = np.bincount(pools_of(architecture.experts)) * architecture.dimensions.experts
         self.experts = device.expert_cache(architecture.experts, pools.tolist())
@@ -66,25 +65,3 @@ class Runner:
     def _arena(self, entries, nbytes):
         """Full of NaN, which nothing may read before it has been overwritten."""
         return Arena(self.device.constant(np.full((entries, max(nbytes, 16)), 0xFF, np.uint8)))
-
-
-class _Shapes:
-    """A `Memory` that holds nothing, to find out how large a page and a slot are."""
-
-    def __init__(self, cache_dtype):
-        self.cache_dtype = cache_dtype
-
-    def buffer(self, shape, dtype=np.float32):
-        return Buffer.contiguous(0, shape, dtype)
-
-    def operand(self, rows, columns):
-        return self.buffer((rows, columns))
-
-    def constant(self, source):
-        return self.buffer(source.shape)
-
-    def matrix(self, *tensors):
-        return Matrix(tensors)
-
-    def table(self, tensor):
-        return Table(tensor)
