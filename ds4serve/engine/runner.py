@@ -118,7 +118,7 @@ class Runner:
         step, reads = launched.step, launched.reads
         for piece in step.pieces:
             if not step.decode and piece.start == piece.lease.cached:
-                self.advisor.policy.expect_prompt(piece.whole, len(piece.sequence.tokens))
+                self.advisor.policy.expect_prompt(piece.whole, len(piece.sequence.tokens), len(step.pieces))
         prompts = None if step.decode else [(piece.stop - piece.start, piece.whole) for piece in step.pieces]
         self.tally.add("decode" if step.decode else "prefill", self.advisor.learn(launched.report(), prompts), reads)
 

@@ -32,12 +32,14 @@ class Policy:
         self.scores += uses.astype(np.float32)
         np.maximum(self.scores, self._floor, out=self.scores)
 
-    def expect_prompt(self, new_tokens: int, tokens: int) -> None:
+    def expect_prompt(self, new_tokens: int, tokens: int, together: int = 1) -> None:
         """A new subject uses other experts, so the past fades and the prompt's own routing counts for more.
 
-        It fades less for a prompt that is mostly cached or only a few tokens long, and beside more streams.
+        It fades less for a prompt that is mostly cached or only a few tokens long, and beside more streams. Prompts
+        that come `together` share one fading.
         """
-        self.scores *= np.float32(KEPT_SHARE ** (new_tokens / max(tokens, PROMPT_STEPS) / self._streams))
+        newness = new_tokens / max(tokens, PROMPT_STEPS)
+        self.scores *= np.float32(KEPT_SHARE ** (newness / max(self._streams, together)))
         np.maximum(self.scores, self._floor, out=self.scores)
 
     def count_prefill(self, uses: NDArray[np.int32], pieces: Sequence[tuple[int, int]]) -> None:

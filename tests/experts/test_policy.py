@@ -51,6 +51,14 @@ def test_the_past_fades_as_far_as_a_prompt_changes_the_subject(streams, new_toke
     assert policy.scores[0, 1] == pytest.approx(streams * kept)
 
 
+def test_a_burst_of_prompts_fades_the_past_no_more_than_one_does():
+    policy = Policy([0], 4, 1)
+    policy.count_decode(one_use(1, 4))
+    for _ in range(8):
+        policy.expect_prompt(100, 100, together=8)
+    assert policy.scores[0, 1] == pytest.approx(1 / 8)
+
+
 @settings(deadline=None, derandomize=True)
 @given(layer_pools, st.integers(0, 2**32), st.integers(1, 30))
 def test_victims_are_the_pools_lowest_scoring_residents(pools, seed, most):
