@@ -35,7 +35,7 @@ class Stepper:
         self.listener: Callable[[Call], None] | None = None  # called after each op has been issued
         self.runner = Runner(cast(Device, _Tapped(self)), architecture, plan, kv_rounding)
         self.runner.advisor.preload()
-        self._scheduler = Scheduler(KvSpace(plan.kv), plan.chunk, plan.chunk)
+        self._scheduler = Scheduler(KvSpace(plan.kv), plan.chunk, plan.chunk, plan.rows_per_decode)
 
     def add(self, request: Request, emit: Callable[[Update], None] = lambda _: None) -> None:
         plan = self.runner.plan

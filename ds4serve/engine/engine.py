@@ -182,7 +182,7 @@ class Engine:
         self._runner.device, self._ops = counting(self._runner.device)
         self.plan = plan = self._runner.plan
         self.pace = Pace(plan.kv.sequences)
-        self._scheduler = Scheduler(KvSpace(plan.kv), plan.chunk, plan.shared_chunk)
+        self._scheduler = Scheduler(KvSpace(plan.kv), plan.chunk, plan.shared_chunk, plan.rows_per_decode)
         if folder:
             try:
                 archive = open_archive(folder, file, settings, self._runner)

@@ -19,6 +19,7 @@ from ds4serve.settings import EngineSettings
 LONG_CONTEXT = 131072  # what agents expect; experts give way for this much KV
 SHORTEST_CHUNK = 32
 FEWEST_SNAPSHOTS = 4
+LINK_BOUND_SHARE = 3 / 4  # with fewer of the experts in VRAM, a short chunk takes nearly as long as a full one
 SHRUNK_SHARE = 3 / 4  # of the expert cache, after an allocation has failed
 
 
@@ -26,6 +27,7 @@ SHRUNK_SHARE = 3 / 4  # of the expert cache, after an allocation has failed
 class Defaults:
     chunk: int
     shared_chunk: int  # beside running streams, which wait for a whole chunk
+    rows_per_decode: int  # they get a step for every so many of its tokens
     logit_rows: int
     least_reserve_bytes: int
     reserve_share: float
@@ -34,9 +36,9 @@ class Defaults:
 # On CUDA a long chunk costs one pass over the link whatever its length, and the reserve holds graphs and kernels.
 # On the CPU a longer chunk gains nothing, and the reserve is for everything else that runs on the machine.
 DEFAULTS: dict[Kind, Defaults] = {
-    "cuda": Defaults(4096, 1024, 64, 512 * MIB, 1 / 64),
-    "cpu": Defaults(256, 64, 32, 512 * MIB, 1 / 8),
-    "reference": Defaults(256, 64, 32, 512 * MIB, 1 / 8),
+    "cuda": Defaults(4096, 1024, 128, 64, 512 * MIB, 1 / 64),
+    "cpu": Defaults(256, 64, 32, 32, 512 * MIB, 1 / 8),
+    "reference": Defaults(256, 64, 32, 32, 512 * MIB, 1 / 8),
 }
 STREAMING_DEFAULTS = replace(DEFAULTS["cpu"], chunk=1024, shared_chunk=256)  # each chunk is a pass over the disk
 
@@ -57,6 +59,7 @@ class Plan:
     workload: Workload
     chunk: int
     shared_chunk: int
+    rows_per_decode: int
     measures: Measures
     kv: KvShape
     expert_slots: tuple[int, ...]  # of each pool
@@ -213,7 +216,7 @@ class _Planner:
     def shrink(self, plan: Plan) -> Plan:
         staged = self._with_staging(plan)
         slots = self._slots(max(int(plan.expert_bytes * SHRUNK_SHARE) - staged.staging_bytes + plan.staging_bytes, 0))
-        return replace(staged, expert_slots=tuple(slots), expert_bytes=self._bytes_of(slots))
+        return self._with_slots(staged, slots)
 
     def _bare(self, chunk: int, context: int) -> Plan:
         """A plan without pages, expert slots and staging."""
@@ -234,6 +237,7 @@ class _Planner:
             workload=workload,
             chunk=chunk,
             shared_chunk=min(chunk, self.defaults.shared_chunk),
+            rows_per_decode=self.defaults.rows_per_decode,
             measures=measures,
             kv=KvShape(0, architecture.page_tokens, sequences, snapshots, self.settings.prefix_cache),
             expert_slots=(),
@@ -269,7 +273,12 @@ class _Planner:
                 f"{size(min(self.slot_bytes))}; give it more, or pass 0"
             )
         capped = self.cache_flag if self.wanted_expert_bytes > room else None
-        return replace(plan, expert_slots=tuple(slots), expert_bytes=self._bytes_of(slots), experts_capped=capped)
+        return self._with_slots(replace(plan, experts_capped=capped), slots)
+
+    def _with_slots(self, plan: Plan, slots: list[int]) -> Plan:
+        if self.machine.kind == "cuda" and sum(slots) < LINK_BOUND_SHARE * plan.expert_count:
+            plan = replace(plan, shared_chunk=plan.chunk)
+        return replace(plan, expert_slots=tuple(slots), expert_bytes=self._bytes_of(slots))
 
     def _least_pages(self, bare: Plan) -> int:
         """What the flags demand."""

@@ -7,7 +7,6 @@ from ds4serve.engine.request import Update
 from ds4serve.engine.sequence import Outcome, Piece, Sequence, Step
 from ds4serve.kv.space import KvSpace, Lease
 
-ROWS_PER_DECODE = 32  # running streams get a step for every so many prompt tokens that were put before them
 NON_FINITE = "the model produced non-finite logits"
 
 
@@ -28,13 +27,16 @@ class Scheduler:
     The space must hold the longest sequence alone. Then the oldest one always advances, as it is never preempted.
     """
 
-    def __init__(self, space: KvSpace, chunk: int, shared_chunk: int) -> None:
-        """A prefill step has up to `chunk` rows, or `shared_chunk` while other sequences are decoding."""
+    def __init__(self, space: KvSpace, chunk: int, shared_chunk: int, rows_per_decode: int) -> None:
+        """A prefill step has up to `chunk` rows, or `shared_chunk` while other sequences are decoding.
+
+        Those get a step for every `rows_per_decode` rows that were put before them.
+        """
         self.space = space
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, Lease] = {}  # oldest first
         self.totals = Totals()
-        self._chunk, self._shared_chunk = chunk, shared_chunk
+        self._chunk, self._shared_chunk, self._rows_per_decode = chunk, shared_chunk, rows_per_decode
         self._in_flight = 0
         self._owed_rows = 0  # prefilled at the expense of running streams
         self._may_admit = False  # something has changed since the queue was last looked at
@@ -86,7 +88,7 @@ class Scheduler:
         if not decoding:
             self._owed_rows = 0
         ready = [sequence for sequence in decoding if not sequence.lacks_mask]
-        if prefilling and (self._owed_rows < ROWS_PER_DECODE or not ready):
+        if prefilling and (self._owed_rows < self._rows_per_decode or not ready):
             # Launching a prefill takes long, and would hold back the tokens of a step in flight.
             return None if self._in_flight else self._prefill(prefilling, bool(decoding))
         return self._decode(ready) if ready else None
@@ -165,7 +167,7 @@ class Scheduler:
             room -= more
 
         if beside_streams:
-            self._owed_rows += most - room if room else max(most, ROWS_PER_DECODE)
+            self._owed_rows += most - room if room else max(most, self._rows_per_decode)
         self.totals.prefill_steps += 1
         return self._step(False, [self._prefill_piece(sequence, count) for sequence, count in rows.items() if count])
 
@@ -192,7 +194,7 @@ class Scheduler:
             start = sequence.launched
             pieces.append(Piece(sequence, self.running[sequence], start, start + 1, mask=sequence.take_mask()))
             sequence.launched += 1
-        self._owed_rows = max(self._owed_rows - ROWS_PER_DECODE, 0)
+        self._owed_rows = max(self._owed_rows - self._rows_per_decode, 0)
         self.totals.decode_steps += 1
         return self._step(True, pieces)
 

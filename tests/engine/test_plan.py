@@ -65,6 +65,11 @@ def test_smaller_and_larger_cards_offer_at_least_128k_of_context(gib):
     assert made.context >= 131072 and made.expert_bytes > 4 * GIB
 
 
+@pytest.mark.parametrize(("share", "tokens"), [("80%", 1024), ("53.5%", 4096), ("0", 4096)])
+def test_chunks_beside_streams_are_shorter_only_where_that_shortens_their_wait(share, tokens):
+    assert plan(FLASH, 80, expert_cache=share).shared_chunk == tokens
+
+
 def test_flashs_kv_costs_6880_bytes_a_token_and_the_plan_says_so():
     made = plan(FLASH, 24)
     assert made.kv_bytes_for(1 << 20) == 6880 << 20

@@ -27,9 +27,9 @@ def expected_reply(request):
 class Rig:
     """A cached row, and a slot's state, are the whole prefix that led to them."""
 
-    def __init__(self, pages=64, sequences=4, snapshots=None, prefix_cache=True, chunk=16, shared_chunk=8):
+    def __init__(self, pages=64, sequences=4, snapshots=None, prefix_cache=True, chunk=16, shared_chunk=8, every=32):
         self.space = KvSpace(KvShape(pages, PAGE, sequences, snapshots if prefix_cache else 0, prefix_cache))
-        self.scheduler = Scheduler(self.space, chunk, shared_chunk)
+        self.scheduler = Scheduler(self.space, chunk, shared_chunk, every)
         self.pages = [[None] * PAGE for _ in range(pages)]
         self.slots = [None] * (sequences + (snapshots or 0))
         self.table = [[None] * (CONTEXT // PAGE) for _ in range(sequences)]
@@ -117,6 +117,7 @@ def arrivals(draw):
         prefix_cache=st.sampled_from([True, True, True, False]),
         chunk=st.integers(8, 70),
         shared_chunk=st.integers(1, 8),
+        every=st.integers(1, 40),
     ),
     st.lists(st.tuples(arrivals(), st.integers(0, 12), st.none() | st.integers(0, 30), st.booleans()), max_size=14),
 )
@@ -170,6 +171,15 @@ def test_a_long_prompt_takes_turns_with_running_streams_in_shorter_chunks():
     rig.add([2] * 60, 1)
     rig.finish()
     assert rig.steps[1:] == [("prefill", 8), ("decode", 1)] * 3 + [("prefill", 16), ("prefill", 16), ("prefill", 4)]
+
+
+def test_running_streams_get_a_step_for_every_so_many_prompt_tokens():
+    rig = Rig(every=4)
+    rig.add([1], 5)
+    rig.turn()
+    rig.add([2] * 17, 1)
+    rig.finish()
+    assert rig.steps[1:] == [("prefill", 8), ("decode", 1), ("decode", 1)] * 2 + [("prefill", 1)]
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
