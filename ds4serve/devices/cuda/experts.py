@@ -91,12 +91,12 @@ class ExpertLayer:
 
         def fetch_and_compute() -> None:
             self._place.source.fetch(fetches, ahead, demand)
-            self._compute(misses, tokens, routed, limit)
+            self._compute(misses, tokens, routed, limit, few=True)
 
         self._look_up(hits, misses, fetches, ahead)
         join = None if self._layer in self._cache.complete else self._launch.driver.branch(fetch_and_compute)
         of_shared = self._compute_shared(shared, x) if shared else (None, None)
-        self._compute(hits, tokens, routed, limit)
+        self._compute(hits, tokens, routed, limit, few=False)
         if join:
             join()
         if demand.reads_ahead and self._layer + 1 < len(self._cache.places):
@@ -132,14 +132,15 @@ class ExpertLayer:
             misses,
             *fetches,
             *((ahead.stop, ahead.turn) if ahead else (None, 0)),
+            place.source.blocks,
         )
 
-    def _compute(self, batch: Batch, x: Buffer, scratch: MlpScratch, limit: float) -> None:
+    def _compute(self, batch: Batch, x: Buffer, scratch: MlpScratch, limit: float, few: bool) -> None:
         most_jobs = min(self._pairs, self._experts + self._pairs // self._job_size)
         for run in self._place.gate_up:
-            self._products.routed(run, batch, most_jobs, self._job_size, self._used, x, scratch.wide)
+            self._products.routed(run, batch, most_jobs, self._job_size, self._used, x, scratch.wide, few)
         self._swiglu(scratch, limit, batch)
-        self._products.routed(self._place.down, batch, most_jobs, self._job_size, 1, scratch.hidden, scratch.wide)
+        self._products.routed(self._place.down, batch, most_jobs, self._job_size, 1, scratch.hidden, scratch.wide, few)
 
     def _compute_shared(self, mlp: Mlp, x: Buffer) -> tuple[Buffer, Buffer]:
         scratch = MlpScratch.take(self._scratch, self._rows, self._width, mlp.down.columns)

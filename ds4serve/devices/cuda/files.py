@@ -10,12 +10,13 @@ from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cuda.launcher import Argument, Launcher, divide_up, instance
 from ds4serve.devices.experts import ExpertTensors
 from ds4serve.errors import UserError
-from ds4serve.weights.tensor import Tensor
+from ds4serve.weights.tensor import QuantType, Tensor
 
 PIECE_BYTES = 24 * 1024
 MOST_ROW_BYTES = 40 * 1024  # two must fit in the shared memory of every card
 RING_BYTES = 56 * 1024
 FETCH_BLOCKS = 32  # enough to fill the link, and few enough to leave the GPU to the hits
+QUICK_TYPES = {QuantType.IQ2_XXS, QuantType.Q2_K}  # these pack so fast that half as many do
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +53,9 @@ def pack_matrix(launch: Launcher, tensor: Tensor, source: int, target: int) -> N
 class ExpertSource:
     """One layer's experts in the pinned file."""
 
-    def __init__(self, launch: Launcher, layer: ExpertTensors, experts: Argument, blocks: int = FETCH_BLOCKS) -> None:
+    def __init__(self, launch: Launcher, layer: ExpertTensors, experts: Argument, blocks: int) -> None:
         """`experts` is the struct of `pieces.cuh` that says where they are."""
-        self._launch, self._experts, self._count, self._blocks = launch, experts, layer.count, blocks
+        self._launch, self._experts, self._count, self.blocks = launch, experts, layer.count, blocks
         self._shape = instance("Experts", *(part.type for part in layer.parts), *layer.down.shape[1:])
         self._ring = ring_for(layer.parts)
 
@@ -67,8 +68,12 @@ class ExpertSource:
 
     def _run(self, template: str, *arguments: Argument) -> None:
         stages, stage_bytes = self._ring
-        kernel, grid = instance(template, self._shape, stages, stage_bytes, self._count), (self._blocks,)
+        kernel, grid = instance(template, self._shape, stages, stage_bytes, self._count), (self.blocks,)
         self._launch("fetch", kernel, grid, 512, self._experts, *arguments, shared_bytes=stages * stage_bytes)
+
+
+def fetch_blocks(layer: ExpertTensors) -> int:
+    return FETCH_BLOCKS // 2 if all(part.type in QUICK_TYPES for part in layer.parts) else FETCH_BLOCKS
 
 
 def check_rows(tensors: Iterable[Tensor]) -> None:
@@ -76,6 +81,8 @@ def check_rows(tensors: Iterable[Tensor]) -> None:
         if tensor.row_bytes > MOST_ROW_BYTES:
             most = f"CUDA takes at most {MOST_ROW_BYTES}"
             raise UserError(f"{tensor.name} has rows of {tensor.row_bytes} bytes, and {most}")
+        if tensor.type in QUICK_TYPES and tensor.offset % 4:
+            raise UserError(f"{tensor.name} starts at byte {tensor.offset}, and CUDA needs a multiple of 4")
 
 
 def embed(launch: Launcher, table: Table, codebook: Buffer, tokens: Buffer, out: Buffer, scale: float) -> None:

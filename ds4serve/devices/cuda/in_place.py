@@ -8,7 +8,7 @@ import numpy as np
 
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cpu.files import OpenFile
-from ds4serve.devices.cuda.files import CudaTable, ExpertSource, pack_matrix
+from ds4serve.devices.cuda.files import CudaTable, ExpertSource, fetch_blocks, pack_matrix
 from ds4serve.devices.cuda.launcher import Launcher
 from ds4serve.devices.experts import Board, ExpertTensors
 from ds4serve.devices.streaming import Streaming
@@ -34,7 +34,10 @@ class PinnedWeights:
     def expert_cache(
         self, layers: Sequence[ExpertTensors], board: Board, build: Callable[[Sequence[ExpertSource]], Cache]
     ) -> Cache:
-        return build([ExpertSource(self._launch, layer, tuple(map(self._watched, layer.parts))) for layer in layers])
+        def source(layer: ExpertTensors) -> ExpertSource:
+            return ExpertSource(self._launch, layer, tuple(map(self._watched, layer.parts)), fetch_blocks(layer))
+
+        return build(list(map(source, layers)))
 
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
         return self._launch.driver.record(step)

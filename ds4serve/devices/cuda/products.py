@@ -16,7 +16,7 @@ MOST_NARROW_ROWS = 192
 WIDE_JOB, WIDEST_JOB = 64, 128  # tokens
 WIDE_RING_BYTES = 3 * WIDE_JOB * 320
 WIDEST_RING_BYTES = 4 * WIDEST_JOB * 256 + 1024  # with room to align it
-STREAMED_THREADS = 512
+CROWDED_TILES = 16  # of experts, for each processor: more than it has warps
 FEWEST_PAIRED_TILES = 256  # half as many blocks must still fill a GPU
 
 
@@ -45,7 +45,7 @@ def span_of(rows: int, columns: int) -> int:
 
 
 @cache
-def tiling_of(run: Run, groups: int, fan: int, store: str, job_size: int) -> Tiling:
+def tiling_of(run: Run, groups: int, fan: int, store: str, job_size: int, crowded: bool = False) -> Tiling:
     span = divide_up(run.columns, STEP) if fan else span_of(run.rows, run.columns)
     shape = instance("Shape", run.type, run.rows // groups, run.columns, groups, span, fan, store)
     tiles, codebook_bytes = divide_up(run.rows // groups, TILE), CODEBOOK_BYTES.get(run.type, 0)
@@ -58,7 +58,8 @@ def tiling_of(run: Run, groups: int, fan: int, store: str, job_size: int) -> Til
         blocks = groups * divide_up(tiles, 8 * per_warp)
         return Tiling("products", instance("wide", shape, per_warp), blocks, 256, codebook_bytes + WIDE_RING_BYTES)
     if fan:
-        return Tiling("products", instance("streamed", shape), tiles, STREAMED_THREADS, codebook_bytes)
+        per_warp, warps = (2, 12) if crowded and run.type != QuantType.F16 else (1, 16)
+        return Tiling("products", instance("streamed", shape, per_warp, warps), tiles, 32 * warps, codebook_bytes)
     spans, octets = divide_up(run.columns, span * STEP), job_size // 8
     has_registers = octets <= span and run.type != QuantType.F16 and not codebook_bytes
     paired = octets > 1 and groups * tiles >= FEWEST_PAIRED_TILES and has_registers
@@ -96,9 +97,12 @@ class Products:
         self._launch("hopper", instance("interleave", pieces), (len(x), divide_up(pieces, 512)), 128, x, out)
         return out
 
-    def routed(self, run: Run, batch: Batch, most_jobs: int, job_size: int, fan: int, x: Buffer, out: Buffer) -> None:
-        """out[pair] = the pair's expert times x[pair // fan], for the batch's pairs."""
-        tiling = tiling_of(run, 1, fan, "SET", job_size)
+    def routed(
+        self, run: Run, batch: Batch, most_jobs: int, job_size: int, fan: int, x: Buffer, out: Buffer, few: bool
+    ) -> None:
+        """out[pair] = the pair's expert times x[pair // fan], for the batch's pairs. Misses are mostly `few`."""
+        crowded = most_jobs * divide_up(run.rows, TILE) > CROWDED_TILES * self._launch.driver.processors
+        tiling = tiling_of(run, 1, fan, "SET", job_size, crowded and not few)
         blocks = most_jobs * tiling.blocks_per_job
         if job_size == NARROW_JOB:  # its blocks loop over the jobs, so no more are needed than run at once
             blocks = min(blocks, self._launch.driver.processors)

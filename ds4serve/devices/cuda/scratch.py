@@ -56,7 +56,7 @@ Batch = tuple[Buffer, Buffer, Buffer]  # see jobs.cuh
 
 def take_batch(scratch: Scratch, pairs: int, experts: int) -> Batch:
     jobs = scratch.take(experts + pairs // NARROW_JOB, 2, dtype=np.int64)
-    return scratch.take(2, dtype=np.int32), jobs, scratch.take(pairs, dtype=np.int32)
+    return scratch.take(3, dtype=np.int32), jobs, scratch.take(pairs, dtype=np.int32)
 
 
 def take_fetches(scratch: Scratch, experts: int) -> tuple[Buffer, Buffer]:

@@ -248,6 +248,7 @@ inline long long nanoseconds() {
   return clock_gettime(1, time), time[0] * 1000000000 + time[1];
 }
 
+inline void __syncwarp() {}
 inline void let_next_start() {}
 inline void await_previous() {}
 inline unsigned char* dynamic_shared() { return emulator::shared; }

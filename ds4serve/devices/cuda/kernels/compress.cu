@@ -22,14 +22,16 @@ __global__ void window_row(View<float> kv, View<float> weight, float epsilon, Vi
 
 // With REMEMBER, which decode allows, the row also goes into the ring.
 template <int WIDTH, int PAIRS, int ROUNDING, int RATIO, bool OVERLAP, int PER_PAGE, bool REMEMBER>
-__global__ void compress(View<float> x, View<float> position_bias, View<float> weight, float epsilon,
-                         View<float> frequencies, View<float> carried, View<half> cache, Rows rows) {
+__global__ void __launch_bounds__(WIDTH / 4, 1)
+    compress(View<float> x, View<float> position_bias, View<float> weight, float epsilon, View<float> frequencies,
+             View<float> carried, View<half> cache, Rows rows) {
   constexpr int WIDE = OVERLAP ? 2 * WIDTH : WIDTH, LENGTH = OVERLAP ? 2 * RATIO : RATIO;
   HeldRow<WIDTH, WIDTH / 4> weights, pooled;
   let_next_start();
   weights.load(weight.data);
   int row = blockIdx.x, position = rows.positions(row), first = rows.firsts(row), slot = rows.slots(row);
   int column = 4 * threadIdx.x;
+  half* target = cached<PER_PAGE, WIDTH>(cache, rows.page_table[slot], max(position, 0) / RATIO);
   Rope<PAIRS> rope(position + 1 - RATIO, frequencies);
   await_previous();
   if (position < 0) return;
@@ -45,16 +47,21 @@ __global__ void compress(View<float> x, View<float> position_bias, View<float> w
 
   Four largest = {-INFINITE, -INFINITE, -INFINITE, -INFINITE}, sums = {}, &totals = pooled.parts[0];
   for (int base = 0; base < LENGTH; base += 8) {  // eight members' loads are in flight at once
-    Four values[8], gates[8];
+    Four values[8], gates[8], biases[8];
+    auto age_of = [&](int i) { return LENGTH - 1 - base - i; };
+    auto exists = [&](int i) { return age_of(i) >= 0 && age_of(i) <= position; };
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-      int age = LENGTH - 1 - base - i, member = position - age, at = column + (OVERLAP && age < RATIO ? WIDTH : 0);
-      values[i] = {}, gates[i] = {-INFINITE, -INFINITE, -INFINITE, -INFINITE};
-      if (age < 0 || member < 0) continue;
+    for (int i = 0; i < 8; i++) {  // the row stands in for a missing member, since a branch would hold the loads back
+      int age = exists(i) ? age_of(i) : 0, member = position - age, at = column + (OVERLAP && age < RATIO ? WIDTH : 0);
       float* source = member >= first ? x[row - age] : carried[slot] + member % LENGTH * 2 * WIDE;
-      Four gate = four(source + WIDE + at), bias = four(position_bias[member % RATIO] + at);
-      values[i] = four(source + at),
-      gates[i] = {gate[0] + bias[0], gate[1] + bias[1], gate[2] + bias[2], gate[3] + bias[3]};
+      values[i] = four(source + at), gates[i] = four(source + WIDE + at);
+      biases[i] = four(position_bias[member % RATIO] + at);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < 32; k++) {
+      float &value = values[k / 4][k % 4], &gate = gates[k / 4][k % 4];
+      value = exists(k / 4) ? value : 0, gate = exists(k / 4) ? gate + biases[k / 4][k % 4] : -INFINITE;
     }
 #pragma unroll
     for (int j = 0; j < 4; j++) {
@@ -73,6 +80,5 @@ __global__ void compress(View<float> x, View<float> position_bias, View<float> w
 #pragma unroll
   for (int j = 0; j < 4; j++) totals[j] /= sums[j];
   pooled.normalize(weights, epsilon);
-  uint2 result = as_cached<WIDTH, ROUNDING>(totals, column, rope);
-  *(uint2*)(cached<PER_PAGE, WIDTH>(cache, rows.page_table[slot], position / RATIO) + column) = result;
+  *(uint2*)(target + column) = as_cached<WIDTH, ROUNDING>(totals, column, rope);
 }

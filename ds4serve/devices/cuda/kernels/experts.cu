@@ -30,9 +30,10 @@ DEVICE int admit(const Board& board, int number, int slots, int& filled, int& cu
 // Their order within a batch is left to chance, since no result depends on it. If `fetch_ahead` runs, there is a
 // `stop` for it, and an expert is staged in the slot of its own index.
 template <int EXPERTS, int USED, int VICTIMS>
-__global__ void __launch_bounds__(1024) look_up(View<int> chosen, int rows, int layer, Board board, View<byte> pool,
-                                                int slots, View<byte> staging, int job_size, Batch hits, Batch misses,
-                                                View<int> fetch_count, View<Fetch> fetches, View<int> stop, int turn) {
+__global__ void __launch_bounds__(1024)
+    look_up(View<int> chosen, int rows, int layer, Board board, View<byte> pool, int slots, View<byte> staging,
+            int job_size, Batch hits, Batch misses, View<int> fetch_count, View<Fetch> fetches, View<int> stop,
+            int turn, int fetch_blocks) {
   __shared__ int uses[EXPERTS], sizes[2][2], hit_count;
   __shared__ int* places[EXPERTS];
   __shared__ byte* addresses[EXPERTS];
@@ -89,7 +90,9 @@ __global__ void __launch_bounds__(1024) look_up(View<int> chosen, int rows, int 
   each_pair([&](int pair, int choice) { places[choice][atomicAdd(&uses[choice], -1) - 1] = pair; });
   if (threadIdx.x < 2)
     hits.sizes(threadIdx.x) = sizes[0][threadIdx.x], misses.sizes(threadIdx.x) = sizes[1][threadIdx.x];
-  if (threadIdx.x == 0) atomicAdd(&board.counts.data[0], hit_count);
+  if (threadIdx.x > 0) return;
+  hits.sizes(2) = sizes[1][0] ? fetch_blocks : 0, misses.sizes(2) = 0;
+  atomicAdd(&board.counts.data[0], hit_count);
 }
 
 // A block for each pair of the batch or, without one, each row. Real activations outgrow halves, so a row is divided
@@ -98,13 +101,16 @@ template <int WIDTH, int THREADS, bool INTERLEAVED>
 __global__ void __launch_bounds__(THREADS)
     swiglu(View<float> gate_up, float limit, Batch batch, View<half> out, View<float> scales) {
   begin();
-  if (batch.sizes && blockIdx.x >= batch.sizes(1)) return;
-  int row = batch.sizes ? batch.pairs(blockIdx.x) : blockIdx.x;
+  int row = blockIdx.x, rows = gridDim.x;
+  if (batch.sizes) row = batch.pairs(row), rows = batch.sizes(1);
+  if (blockIdx.x >= rows) return;
+  HeldRow<WIDTH, THREADS> all_gates, all_ups;
+  all_gates.load(gate_up[row]), all_ups.load(gate_up[row] + WIDTH);
   HeldRow<divide_up(WIDTH, STEP) * STEP, THREADS> hidden;
   float largest = 0;
-  hidden.each([&](Four& v, int column, int) {
+  hidden.each([&](Four& v, int column, int part) {
     if (column >= WIDTH) return;
-    Four gates = four(gate_up[row] + column), ups = four(gate_up[row] + WIDTH + column);
+    Four gates = all_gates.parts[part], ups = all_ups.parts[part];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       float gate = gates[i] > limit ? limit : gates[i];  // unlike fminf, this keeps a NaN

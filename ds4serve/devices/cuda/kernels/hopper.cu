@@ -25,7 +25,6 @@ template <class P, int TILES>
 __global__ void __launch_bounds__(256, 1) widest(P p) {
   using S = typename P::S;
   constexpr int TOKENS = 128, STAGES = 4, HALF = TOKENS * 128, BLOCKS = divide_up(P::tiles, 8 * TILES);
-  constexpr int FAR = 4;  // steps asked of L2 in advance
   unsigned ring = divide_up(shared_address(dynamic_shared()) + CODEBOOK_BYTES<P::type>, 1024) * 1024;
 
   await_previous();
@@ -36,22 +35,20 @@ __global__ void __launch_bounds__(256, 1) widest(P p) {
   int first_tile = (block * 8 + uniform_warp()) * TILES, token = threadIdx.x / 16, piece = threadIdx.x % 16;
 
   const byte* weights[TILES];
-  S next[TILES];
+  S even[TILES], odd[TILES];
 #pragma unroll
   for (int t = 0; t < TILES; t++) {
     weights[t] = uniform(p.tile(job, group, first_tile + t));
-    prefetch(weights[t], min(FAR, S::count) * S::bytes);
     if (S::F::head) prefetch(weights[t] + S::count * S::bytes, S::tile_bytes - S::count * S::bytes);
   }
-  auto load_step = [&](unsigned step) {
+  auto load_step = [&](S(&next)[TILES], unsigned step) {
 #pragma unroll
     for (int t = 0; t < TILES; t++) {
       if (step >= S::count) return;  // as a branch, this also keeps the compiler from loading later
       next[t].template load<false>(weights[t], step);
-      if (step + FAR < S::count) prefetch(weights[t] + (step + FAR) * S::bytes, S::bytes);
     }
   };
-  load_step(0);
+  load_step(even, 0);
   const half* x[8];
 #pragma unroll
   for (int i = 0; i < 8; i++) x[i] = p.input(job, group, 16 * i + token) + 8 * piece;
@@ -78,37 +75,45 @@ __global__ void __launch_bounds__(256, 1) widest(P p) {
       for (int i = 0; i < TILES * BATCHES * 32; i++)
         visit(sums[i / 32][i / 4 % 8][i % 4], totals[i / 32][i / 4 % 8][i % 4]);
     };
+    auto add_step = [&](const S(&held)[TILES], S(&next)[TILES], unsigned step) {
+      await_copies<STAGES - 3>(), publish_copies();
+      load_step(next, step + 1);
+#pragma unroll
+      for (int c = 0; c < 4; c++) {
+        uint4 rows[TILES][2];
+#pragma unroll
+        for (int i = 0; i < 2 * TILES; i++) {
+          uint4& row = rows[i / 2][i % 2] = held[i / 2].chunk(i % 2, c);
+          ready(row.x), ready(row.y), ready(row.z), ready(row.w);
+        }
+        if (c == 0) __syncthreads();
+        open_mmas();
+#pragma unroll
+        for (int i = 0; i < TILES * BATCHES; i++) {
+          const uint4 &low = rows[i / BATCHES][0], &high = rows[i / BATCHES][1];
+          unsigned tokens = ring / 16 + (step % STAGES * 2 + c / 2) * (HALF / 16) + i % BATCHES * 64 * 8 + c % 2 * 4;
+          start_mmas(sums[i], low.x, high.x, low.y, high.y, tokens);
+          start_mmas(sums[i], low.z, high.z, low.w, high.w, tokens + 2);
+        }
+        commit_mmas();
+        if (c == 0) copy_step(step + STAGES - 2);
+        await_mmas<1>();
+      }
+    };
+    // Moving a step from `even` to `odd` may make a warp wait for its load. Experts have no registers to avoid that.
+    constexpr bool PAIRED = !P::routed && P::span % 2 == 0 && S::count % 2 == 0;
 #pragma unroll 1
     for (unsigned first_step = 0; first_step < S::count; first_step += P::span) {
       each_sum([](float& sum, float&) { hold(sum = 0); });
 #pragma unroll 1
-      for (unsigned step = first_step; step < min(first_step + P::span, S::count); step++) {
-        S held[TILES];
+      for (unsigned step = first_step; step < min(first_step + P::span, S::count); step += 1 + PAIRED) {
+        if constexpr (PAIRED) {
+          add_step(even, odd, step);
+        } else {
 #pragma unroll
-        for (int t = 0; t < TILES; t++) held[t] = next[t];
-        await_copies<STAGES - 3>(), publish_copies();
-        load_step(step + 1);
-#pragma unroll
-        for (int c = 0; c < 4; c++) {
-          uint4 rows[TILES][2];
-#pragma unroll
-          for (int i = 0; i < 2 * TILES; i++) {
-            uint4& row = rows[i / 2][i % 2] = held[i / 2].chunk(i % 2, c);
-            ready(row.x), ready(row.y), ready(row.z), ready(row.w);
-          }
-          if (c == 0) __syncthreads();
-          open_mmas();
-#pragma unroll
-          for (int i = 0; i < TILES * BATCHES; i++) {
-            const uint4 &even = rows[i / BATCHES][0], &odd = rows[i / BATCHES][1];
-            unsigned tokens = ring / 16 + (step % STAGES * 2 + c / 2) * (HALF / 16) + i % BATCHES * 64 * 8 + c % 2 * 4;
-            start_mmas(sums[i], even.x, odd.x, even.y, odd.y, tokens);
-            start_mmas(sums[i], even.z, odd.z, even.w, odd.w, tokens + 2);
-          }
-          commit_mmas();
-          if (c == 0) copy_step(step + STAGES - 2);
-          await_mmas<1>();
+          for (int t = 0; t < TILES; t++) odd[t] = even[t];
         }
+        add_step(odd, even, step + PAIRED);
       }
       await_mmas<0>();
       each_sum([](float& sum, float& total) { hold(sum), total = P::routed ? sum : total + sum; });

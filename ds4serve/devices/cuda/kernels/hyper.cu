@@ -49,7 +49,8 @@ DEVICE float sinkhorn(float c, int rounds, float epsilon) {
   c = expf(c - across_lanes<4>(c, Max{}));
   c = c / across_lanes<4>(c, Sum{}) + epsilon;
   float all[4][4], rows[4] = {1, 1, 1, 1}, columns[4] = {1, 1, 1, 1};
-  float floors[2][4] = {{epsilon, epsilon, epsilon, epsilon}, {epsilon, epsilon, epsilon, epsilon}};  // epsilon / factor
+  float floors[2][4] = {{epsilon, epsilon, epsilon, epsilon},
+                        {epsilon, epsilon, epsilon, epsilon}};  // epsilon / factor
 #pragma unroll
   for (int k = 0; k < 16; k++) all[k / 4][k % 4] = __shfl_sync(ALL_LANES, c, k);
   auto normalize = [&](float (&own)[4], const float (&other)[4], bool by_row) {
@@ -80,14 +81,20 @@ __global__ void __launch_bounds__(THREADS)
   if (blockIdx.y == 0) weights.load(weight.data);
   float own_base = base.data[output], own_scale = scale.data[min(output / 4, 2)];
   await_previous();
-  if (blockIdx.y == 1 && warp() > 0) return;
+  constexpr int CHUNKS = divide_up(WIDTH, 128);
+  __shared__ __align__(16) float own_sums[32 * CHUNKS];  // one warp has too few registers to load them all at once
+  for (int at = 4 * threadIdx.x; at < 32 * CHUNKS; at += 4 * THREADS) copy_async(own_sums + at, sums[row] + at);
+  commit_copies();
   if (blockIdx.y == 0)
 #pragma unroll
     for (int i = 0; i < 4; i++) x[i].load(streams[row] + i * WIDTH);
+  await_copies<0>();
+  __syncthreads();
+  if (blockIdx.y == 1 && warp() > 0) return;
 
   __shared__ Four pre;
   if (warp() == 0) {
-    float sum = add_chunks<divide_up(WIDTH, 128), 32>(sums[row] + (lane() == SQUARES ? SQUARES : output));
+    float sum = add_chunks<CHUNKS, 32>(own_sums + (lane() == SQUARES ? SQUARES : output));
     float m = sum * inverse_rms(__shfl_sync(ALL_LANES, sum, SQUARES), 4 * WIDTH, epsilon) * own_scale + own_base;
     if (blockIdx.y == 1) {
       if (lane() / 4 == 1) mix[row][lane() - 4] = 2 * sigmoid(m);

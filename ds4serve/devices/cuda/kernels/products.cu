@@ -1,4 +1,4 @@
-// Matrix products that run on every card.
+// Matrix products that run on every card. None asks L2 for weights in advance, which only slows them down.
 #include "shape.cuh"
 
 DEVICE void multiply(float (&sums)[4], const uint4& even_row, const uint4& odd_row, const uint4& x) {
@@ -8,7 +8,7 @@ DEVICE void multiply(float (&sums)[4], const uint4& even_row, const uint4& odd_r
 
 // A dense matrix for few tokens, where memory is the limit. A warp takes one span of TILES tiles for 8 * OCTETS tokens,
 // and a block has CREWS of such warps for each span. Two tiles halve the reads of the tokens, which outweigh the
-// weights from 16 tokens on. The weights are in registers, or on their way to L2, before the previous kernel ends.
+// weights from 16 tokens on. The first weights are in registers before the previous kernel ends.
 template <class P, int OCTETS, int TILES, int CREWS>
 __global__ void __launch_bounds__(32 * P::spans * CREWS, 16 / (P::spans * CREWS)) narrow(P p) {
   using S = typename P::S;
@@ -31,9 +31,6 @@ __global__ void __launch_bounds__(32 * P::spans * CREWS, 16 / (P::spans * CREWS)
       if (from + i / TILES < steps) held[i / TILES][i % TILES].load(weights(i % TILES), first_step + from + i / TILES);
   };
   load(0);
-#pragma unroll
-  for (int t = 0; t < TILES; t++)
-    if (steps > AHEAD) prefetch(weights(t) + (first_step + AHEAD) * S::bytes, (steps - AHEAD) * S::bytes);
   load_codebook<P::type>(p.codebook);
   await_previous();
 
@@ -84,55 +81,67 @@ __global__ void __launch_bounds__(32 * P::spans * CREWS, 16 / (P::spans * CREWS)
 }
 
 // Experts for up to 8 tokens each, where unpacking 2-bit types takes longer than reading. Blocks share the tiles of all
-// jobs evenly, and a warp streams through a tile alone, loading the next steps while it unpacks these. A block has a
-// processor to itself, since smaller ones load its four schedulers unevenly when there are few tiles.
-template <class P>
-__global__ void __launch_bounds__(512, 1) streamed(P p) {
+// jobs evenly, and a warp streams through TILES tiles alone, loading the next steps while it unpacks these. Two tiles
+// halve the reads of the tokens. A block has a processor to itself, since smaller ones load its four schedulers
+// unevenly when there are few tiles.
+template <class P, int TILES, int WARPS>
+__global__ void __launch_bounds__(32 * WARPS, 1) streamed(P p) {
   using S = typename P::S;
-  constexpr int WARPS = 16;
-  constexpr int AHEAD = S::registers > 10 || S::count % 2 ? 1 : 2;  // steps that load together
-  constexpr int FAR = 8;  // steps asked of L2 in advance
+  constexpr int PER_JOB = divide_up(P::tiles, TILES);
+  constexpr int AHEAD = S::registers > 12 || S::count % 2 ? 1 : 2;  // steps whose weights load together
   let_next_start();
   load_codebook<P::type>(p.codebook);
   await_previous();
-  int items = p.template job_count<8>() * P::tiles, each = items / gridDim.x, extra = items % gridDim.x;
-  int first = blockIdx.x * each + min(blockIdx.x, extra), end = first + each + (blockIdx.x < extra);
+  // A block that must wait for a fetch to leave its processor gets no work.
+  int blocks = max(int(gridDim.x) - p.batch.sizes(2), int(gridDim.x) / 2 + 1);
+  int items = p.template job_count<8>() * PER_JOB, each = items / blocks, extra = items % blocks;
+  int first = blockIdx.x * each + min(blockIdx.x, extra), end = min(first + each + (blockIdx.x < extra), items);
   for (int item = first + uniform_warp(); item < end; item += WARPS) {
-    Job job = p.template job<8>(item / P::tiles);
-    const byte* weights = uniform(p.tile(job, 0, item % P::tiles));
+    Job job = p.template job<8>(item / PER_JOB);
+    int first_tile = item % PER_JOB * TILES;
+    const byte* weights[TILES];
+#pragma unroll
+    for (int t = 0; t < TILES; t++) weights[t] = uniform(p.tile(job, 0, first_tile + t));
+    S held[2][TILES][AHEAD];
+    auto load_weights = [&](int turn, unsigned step) {
+#pragma unroll
+      for (int t = 0; t < TILES; t++) {
+        held[turn][t][0].load(weights[t], step);
+        if constexpr (AHEAD == 2) held[turn][t][1].load_after(held[turn][t][0], weights[t], step + 1);
+      }
+    };
     // Lanes without a token load nothing, which leaves L1's bandwidth to the codebook.
     const uint4* x = (const uint4*)p.input(job, 0, lane() / 4) + lane() % 4;
-    bool has_token = lane() / 4 < job.count;
-    struct Held {
-      S steps[AHEAD];
-      uint4 tokens[4 * AHEAD] = {};
-    } even, odd;
-    auto load = [&](Held& held, unsigned step) {
+    uint4 tokens[2][4] = {};
+    auto load_tokens = [&](int turn, unsigned step) {
 #pragma unroll
-      for (int i = 0; i < 4 * AHEAD; i++)
-        if (has_token) held.tokens[i] = x[16 * step + 4 * i];
-      held.steps[0].load(weights, step);
-      if constexpr (AHEAD == 2) held.steps[1].load_after(held.steps[0], weights, step + 1);
+      for (int c = 0; c < 4; c++)
+        if (lane() / 4 < job.count) tokens[turn][c] = x[16 * step + 4 * c];
     };
-    float sums[4] = {};
-    auto add = [&](const Held& held) {
-#pragma unroll
-      for (int i = 0; i < 4 * AHEAD; i++)
-        multiply(sums, held.steps[i / 4].chunk(0, i % 4), held.steps[i / 4].chunk(1, i % 4), held.tokens[i]);
-    };
-    prefetch(weights, min(FAR, S::count) * S::bytes);
-    if (S::F::head) prefetch(weights + S::count * S::bytes, S::tile_bytes - S::count * S::bytes);
-    load(even, 0);
+    load_weights(0, 0), load_tokens(0, 0);
+
+    float sums[TILES][4] = {};
 #pragma unroll 1
-    for (unsigned step = 0; step + 2 * AHEAD <= S::count; step += 2 * AHEAD) {
-      if (step + FAR + 2 * AHEAD <= S::count) prefetch(weights + (step + FAR) * S::bytes, 2 * AHEAD * S::bytes);
-      load(odd, step + AHEAD);
-      add(even);
-      load(even, min(step + 2 * AHEAD, S::count - AHEAD));
-      add(odd);
+    for (unsigned step = 0; step < S::count; step += 2 * AHEAD) {
+#pragma unroll
+      for (int i = 0; i < 2 * AHEAD; i++) {
+        constexpr bool WHOLE = S::count % (2 * AHEAD) == 0;
+        if (!WHOLE && step + i >= S::count) break;
+        auto later = [&](int by) {
+          return WHOLE && i + by < 2 * AHEAD ? step + i + by : min(step + i + by, S::count - by);
+        };
+        load_tokens(i % 2 ^ 1, later(1));
+        if (i % AHEAD == 0) load_weights(i / AHEAD ^ 1, later(AHEAD));
+        __syncwarp();  // keeps the compiler from putting those loads off
+#pragma unroll
+        for (int k = 0; k < 4 * TILES; k++) {
+          const S& own = held[i / AHEAD][k % TILES][i % AHEAD];
+          multiply(sums[k % TILES], own.chunk(0, k / TILES), own.chunk(1, k / TILES), tokens[i % 2][k / TILES]);
+        }
+      }
     }
-    if (S::count % (2 * AHEAD)) add(even);
-    p.store(job, 0, item % P::tiles, 0, sums);
+#pragma unroll
+    for (int t = 0; t < TILES; t++) p.store(job, 0, first_tile + t, 0, sums[t]);
   }
 }
 

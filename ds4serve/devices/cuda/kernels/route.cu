@@ -17,13 +17,15 @@ __global__ void __launch_bounds__(256, 2) route_dots(View<float> x, View<float> 
   dots.run(rows, load, [&](int row) { return sums[row] + EXPERTS * blockIdx.x; });
 }
 
-// A block for each row and a thread for each expert, which finds its rank by counting the better ones.
+// A block for each row and a thread for each expert, which finds its rank by counting the better ones: first in its
+// warp, and then among the best of every warp.
 template <int WIDTH, int EXPERTS, int USED, bool SOFTMAX>
 __global__ void route_choose(View<float> sums, View<float> bias, View<int> by_token, float scale, View<int> experts,
                              View<float> weights, Rows rows) {
   constexpr int THREADS = 32 * divide_up(EXPERTS, 32);
   __shared__ float values[THREADS];
   __shared__ __align__(16) unsigned keys[THREADS];
+  __shared__ Ranked finalists[THREADS / 32 * USED];
   __shared__ int chosen[USED];
   int row = blockIdx.x, expert = threadIdx.x;
   let_next_start();
@@ -37,10 +39,15 @@ __global__ void route_choose(View<float> sums, View<float> bias, View<int> by_to
   unsigned key = keys[expert] = expert < EXPERTS ? ordered(value + own_bias) : 0;
   __syncthreads();
   if (!by_token) {
-    int rank = 0;
-#pragma unroll 16
-    for (int other = 0; other < EXPERTS; other++) rank += (keys[other] > key) | (keys[other] == key & other < expert);
-    if (rank < USED) chosen[rank] = expert;
+    int in_warp = 0, rank = 0;
+    Ranked own = Ranked(key) << 32 | ~unsigned(expert);
+#pragma unroll
+    for (int i = 0; i < 32; i++) in_warp += (keys[32 * warp() + i] > key) | (keys[32 * warp() + i] == key & i < lane());
+    if (in_warp < USED) finalists[warp() * USED + in_warp] = own;
+    __syncthreads();
+#pragma unroll
+    for (Ranked other : finalists) rank += other > own;
+    if (in_warp < USED && rank < USED) chosen[rank] = expert;
     __syncthreads();
   }
   if (warp() > 0) return;

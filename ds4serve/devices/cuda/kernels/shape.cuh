@@ -41,14 +41,19 @@ struct Shape {
     return routed ? batch.jobs(i) : Job{nullptr, i * TOKENS, min(TOKENS, tokens - i * TOKENS)};
   }
 
-  // Blocks that run together share what is larger: a dense matrix's tiles, or an expert's tokens.
+  // Blocks that run together share their reads in L2: an expert's tokens or, of a dense product, some tiles and a band
+  // of jobs.
   struct Place {
     int job, group, block;
   };
   template <int BLOCKS>
   DEVICE Place place(int jobs) const {
+    constexpr int BAND = 8;
     int item = blockIdx.x;
-    return routed ? Place{item / BLOCKS, 0, item % BLOCKS} : Place{item % jobs, item / jobs / BLOCKS, item / jobs % BLOCKS};
+    if (routed) return {item / BLOCKS, 0, item % BLOCKS};
+    int group = item / (jobs * BLOCKS), first = item % (jobs * BLOCKS) / (BAND * BLOCKS) * BAND;
+    int band = min(BAND, jobs - first), in_band = item - (group * jobs + first) * BLOCKS;
+    return {first + in_band % band, group, in_band / band};
   }
 
   // A tile past the last is read as the last, and never stored.

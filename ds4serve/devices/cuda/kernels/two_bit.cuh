@@ -8,10 +8,14 @@ struct Format<Q2_K> {
   static constexpr int vectors = 1, tail = 2, head = 4;
   static DEVICE void pack(const byte* row, int group, Packed<1>& out) {
     const byte* block = row + group / 8 * Block<Q2_K>::bytes;
-    Group numbers = Block<Q2_K>::unpack(block, group % 8, nullptr);
-    pack_fields<2>(out.words, [&](int i) { return unsigned(numbers.q[i]); });
-    out.tail = read16(block + group % 8 * 2);
-    out.head = read32(block + 80);
+    const unsigned* words = (const unsigned*)block;
+#pragma unroll
+    for (int k = 0; k < 8; k++) {  // as `pack_fields` would, but four numbers at a time
+      unsigned four = __byte_perm(words[4 + group / 4 % 2 * 8 + k] >> group % 4 * 2, 0, 0x3120) & 0x03030303;
+      out.words[k / 4] |= ((four | four >> 6) & 0x000f000f) << k % 4 * 4;
+    }
+    out.tail = ((const half*)block)[group % 8];
+    out.head = words[20];
   }
   template <class Step>
   static DEVICE uint4 chunk(const Step& step, int odd, int c) {
@@ -27,8 +31,10 @@ struct Format<Q2_K> {
   }
 };
 
-// Word 0 has the four codes. Word 1 has all 32 signs: shifted left by c + 4i, those of pair i of code c are the sign
-// bits of a pair. Each code's signs have even parity, so the nibbles XOR to 0, and the 4-bit scale is XORed onto the
+DEVICE constexpr int reversed(int two_bits) { return two_bits % 2 * 2 + two_bits / 2; }
+
+// Word 0 has the four codes. Word 1 has all 32 signs: pair i of code c has bit reversed(c) of nibble reversed(i) in
+// each half. Each code's signs have even parity, so the nibbles XOR to 0, and the 4-bit scale is XORed onto the
 // lowest. The codebook lies at the start of shared memory as halves of an eighth of each magnitude, once for each of
 // the 8 lanes that read together, so that no two of them meet in a bank.
 template <>
@@ -39,17 +45,20 @@ struct Format<IQ2_XXS> {
     for (int i = threadIdx.x; i < 256 * 8; i += blockDim.x) ((uint4*)dynamic_shared())[i] = codebook[i / 8];
   }
   static DEVICE void pack(const byte* row, int group, Packed<1>& out) {
-    const byte* block = row + group / 8 * Block<IQ2_XXS>::bytes;
-    unsigned rest = read32(block + 6 + group % 8 * 8);
-    out.words[0] = read32(block + 2 + group % 8 * 8);
-    out.words[1] = rest >> 28;
-#pragma unroll
-    for (int c = 0; c < 4; c++) {
-      unsigned signs = Block<IQ2_XXS>::signs(rest >> 7 * c & 127);
-#pragma unroll
-      for (int i = 0; i < 8; i++) out.words[1] ^= (signs >> i & 1) << 15 - c - i / 2 * 4 + i % 2 * 16;
-    }
-    out.head = read16(block);
+    const half *block = (const half*)(row + group / 8 * Block<IQ2_XXS>::bytes), *own = block + 1 + group % 8 * 4;
+    unsigned rest = own[2] | own[3] << 16;
+    unsigned signs = rest & 0x7f | rest << 1 & 0x7f00 | rest << 2 & 0x7f0000 | rest << 3 & 0x7f000000;
+    unsigned parities = signs ^ signs << 4;
+    parities ^= parities << 2;
+    signs |= (parities ^ parities << 1) & 0x80808080;  // now a byte for each code
+    out.words[0] = own[0] | own[1] << 16;
+    out.words[1] = swap_bits(swap_bits(signs, 0x0000aaaa, 15), 0x00cc00cc, 6) ^ rest >> 28;
+    out.head = block[0];
+  }
+  // Those of the mask trade places with those that are `distance` higher.
+  static DEVICE unsigned swap_bits(unsigned word, unsigned mask, int distance) {
+    unsigned differing = (word ^ word >> distance) & mask;
+    return word ^ differing ^ differing << distance;
   }
   template <class Step>
   static DEVICE uint4 chunk(const Step& step, int odd, int c) {
@@ -62,7 +71,7 @@ struct Format<IQ2_XXS> {
     unsigned own_copy = shared_address(dynamic_shared()) + threadIdx.x % 8 * 16;
     uint4 sizes = *(const uint4*)shared_at(__dp4a(odd ? rows.z : rows.x, 128u << 8 * c, own_copy));
     auto pair = [&](unsigned size, int i) {
-      return pair_multiply(size, mask_xor(signs << c + 4 * i, 0x80008000, scale));
+      return pair_multiply(size, mask_xor(signs << 15 - 4 * reversed(i) - reversed(c), 0x80008000, scale));
     };
     return make_uint4(pair(sizes.x, 0), pair(sizes.y, 1), pair(sizes.z, 2), pair(sizes.w, 3));
   }
