@@ -8,12 +8,18 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
+
+from ds4serve.engine.engine import Engine
+from ds4serve.engine.request import Request, Sampling
+from ds4serve.settings import EngineSettings
 
 DS4SERVE = f"{shlex.quote(sys.executable)} -m ds4serve"
 VOCABULARY = 129_280
@@ -36,28 +42,47 @@ MODES = {
     "stall": "--stall --expert-cache 53.5% --streams 4 --prompt 16000",
 }
 EXPERT_TYPES = ("q2", "q4", "mxfp4")
-PARTS = (*SERVED, *MODES, "types")
+PARTS = (*SERVED, "engine", *MODES, "types")
+
+Ask = Callable[[list[list[int]], int], int]  # runs prompts side by side, and counts their replies' tokens
 
 
-def tokens_per_second(port: int, streams: int, prompt: int, reply: int) -> float:
+def ask_server(port: int, prompts: list[list[int]], reply: int) -> int:
+    def complete(prompt: list[int]) -> int:
+        body = {"model": "m", "temperature": 1, "top_k": 40, "ignore_eos": True, "max_tokens": reply, "prompt": prompt}
+        connection = HTTPConnection("127.0.0.1", port, timeout=600)  # httpx takes tens of milliseconds to set up
+        with closing(connection):
+            connection.request("POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"})
+            answer = json.load(connection.getresponse())
+        if "usage" not in answer:
+            raise SystemExit(f"a request failed: {answer}")
+        return int(answer["usage"]["completion_tokens"])
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return sum(pool.map(complete, prompts))
+
+
+def ask_engine(engine: Engine, prompts: list[list[int]], reply: int) -> int:
+    requests = [
+        Request(str(number), tuple(prompt), reply, Sampling(top_k=40, seed=random.getrandbits(32)))
+        for number, prompt in enumerate(prompts)
+    ]
+    return sum(len(update.tokens) for update in engine.generate(requests))
+
+
+def tokens_per_second(ask: Ask, streams: int, prompt: int, reply: int) -> float:
     """Of whole requests, with prompts that no cache has seen. A reply of one token times the prompt."""
-
-    def complete(_: int) -> int:
-        body = {"model": "m", "temperature": 1, "top_k": 40, "ignore_eos": True, "max_tokens": reply}
-        body["prompt"] = random.choices(range(300, VOCABULARY), k=prompt)
-        answer = client.post("/v1/completions", json=body).raise_for_status()
-        return int(answer.json()["usage"]["prompt_tokens" if reply == 1 else "completion_tokens"])
-
-    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as client, ThreadPoolExecutor(streams) as pool:
-        start = time.perf_counter()
-        return round(sum(pool.map(complete, range(streams))) / (time.perf_counter() - start), 1)
+    prompts = [random.choices(range(300, VOCABULARY), k=prompt) for _ in range(streams)]
+    start = time.perf_counter()
+    tokens = ask(prompts, reply)
+    return round((streams * prompt if reply == 1 else tokens) / (time.perf_counter() - start), 1)
 
 
-def time_server(port: int, streams: tuple[int, ...]) -> dict[str, float]:
-    tokens_per_second(port, max(streams), 4, WARM_TOKENS // max(streams))
-    figures = {f"decode x{count}": tokens_per_second(port, count, 4, REPLY_TOKENS) for count in streams}
-    tokens_per_second(port, 1, PROMPT_TOKENS, 1)
-    return figures | {f"prefill {PROMPT_TOKENS}": tokens_per_second(port, 1, PROMPT_TOKENS, 1)}
+def figures(ask: Ask, streams: tuple[int, ...]) -> str:
+    tokens_per_second(ask, max(streams), 4, WARM_TOKENS // max(streams))
+    decode = {f"decode x{count}": tokens_per_second(ask, count, 4, REPLY_TOKENS) for count in streams}
+    tokens_per_second(ask, 1, PROMPT_TOKENS, 1)
+    return json.dumps(decode | {f"prefill {PROMPT_TOKENS}": tokens_per_second(ask, 1, PROMPT_TOKENS, 1)})
 
 
 @contextmanager
@@ -90,17 +115,22 @@ def ds4serve(arguments: str) -> None:
 def served(share: str, model: str, peer: str | None) -> None:
     flags, streams = SERVED[share]
     with serving(f"{DS4SERVE} serve {model} {flags} --hot-list none --no-request-log", "/ready") as port:
-        print(share, "ds4serve", json.dumps(time_server(port, streams)), flush=True)
+        print(share, "ds4serve", figures(partial(ask_server, port), streams), flush=True)
     if peer and share == PEER_SHARE:
         with serving(f"{peer} -m {model} {PEER_FLAGS}", "/health") as port:
-            print(share, "llama.cpp", json.dumps(time_server(port, streams)), flush=True)
+            print(share, "llama.cpp", figures(partial(ask_server, port), streams), flush=True)
+
+
+def engine_alone(model: Path) -> None:
+    with Engine(model, EngineSettings(device="cuda", batched_session=32, hot_list="none")) as engine:
+        print("all engine", figures(partial(ask_engine, engine), SERVED["all"][1]), flush=True)
 
 
 def expert_types(folder: Path) -> None:
     for kind in EXPERT_TYPES:
         path = folder / f"flash-4-layers-{kind}.gguf"
         ds4serve(f"synthesize deepseek-v4-flash --layers 4 --experts {kind} -o {shlex.quote(str(path))}")
-        ds4serve(f"bench {shlex.quote(str(path))} --prompt 0 --streams 1 8 32")
+        ds4serve(f"bench {shlex.quote(str(path))} --profile --prompt 0 --streams 1 8 32 --tokens 8")
         path.unlink()
 
 
@@ -116,6 +146,9 @@ def main() -> None:
     for part in arguments.parts:
         if part in SERVED:
             served(part, model, peer)
+        elif part == "engine":
+            with ProcessPoolExecutor(1) as own:  # its CUDA context would keep VRAM from the later parts
+                own.submit(engine_alone, arguments.model).result()
         elif part in MODES:
             beside = f"--peer {peer} --peer-flags='{PEER_FLAGS}'"
             ds4serve(f"bench {model} {MODES[part]} --rounds 1 {beside if peer and part == 'stall' else ''}")
