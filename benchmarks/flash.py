@@ -122,7 +122,8 @@ def served(share: str, model: str, peer: str | None) -> None:
 
 
 def engine_alone(model: Path) -> None:
-    with Engine(model, EngineSettings(device="cuda", batched_session=32, hot_list="none")) as engine:
+    settings = EngineSettings.model_validate({"device": "cuda", "batched_session": 32, "hot_list": "none"})
+    with Engine(model, settings) as engine:
         print("all engine", figures(partial(ask_engine, engine), SERVED["all"][1]), flush=True)
 
 

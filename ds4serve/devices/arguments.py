@@ -25,7 +25,7 @@ class Rows:
     slots: Buffer  # [rows]: the sequence's slot, which is also its row in `page_table`
     firsts: Buffer  # [rows]: the position of the sequence's first row in this step
     page_table: Buffer  # [sequences, pages]
-    saves: Buffer  # [snapshots, 2]: (row, slot). That slot gets the state that the row's sequence has after the row
+    saves: Buffer  # [snapshots, 2]: (row, slot). That slot gets its sequence's state after the row, unless that is -1
     decode: bool  # every sequence has one row, and nothing is saved
     longest: int  # no position reaches this; in a recorded step it is the whole context
 

@@ -21,6 +21,7 @@ class CheckedDevice:
     def __init__(self, inner: Device) -> None:
         self.inner = inner
         self._ops = CheckedOps(inner.ops, inner.cache_dtype)
+        self._recording = False
 
     @property
     def ops(self) -> Ops:
@@ -86,11 +87,11 @@ class CheckedDevice:
 
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
         inner = self._idle("another recording")
-        self._ops.recording = True
+        self._recording = True
         try:
             replay = inner.record(step)
         finally:
-            self._ops.recording = False
+            self._recording = False
 
         def checked_replay() -> None:
             self._idle("a replay")
@@ -105,7 +106,7 @@ class CheckedDevice:
         self.inner.close()
 
     def _idle(self, call: str) -> Device:
-        if self._ops.recording:
+        if self._recording:
             raise RecordingError(f"{call} can't be part of a recorded step")
         return self.inner
 

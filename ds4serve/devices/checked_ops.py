@@ -73,7 +73,6 @@ class CheckedOps:
 
     def __init__(self, inner: Ops, cache_dtype: np.dtype[Any]) -> None:
         self._inner, self._cache_dtype = inner, cache_dtype
-        self.recording = False
 
     def embed(self, table: Table, tokens: Buffer, out: Buffer, scale: float = 1.0) -> None:
         (n,) = expect("tokens", tokens, ANY, dtype=INT)
@@ -227,7 +226,6 @@ class CheckedOps:
         expect("firsts", rows.firsts, n, dtype=INT)
         expect("the page table", rows.page_table, ANY, ANY, dtype=INT)
         expect("saves", rows.saves, 0 if rows.decode else ANY, 2, dtype=INT)
-        require(rows.decode or not self.recording, "a recorded step takes one token per sequence")
         return n
 
     def _kv_cache(self, cache: KvCache) -> tuple[int, int]:

@@ -31,12 +31,13 @@ class Defaults:
     logit_rows: int
     least_reserve_bytes: int
     reserve_share: float
+    recorded_chunks: tuple[int, ...] = ()  # sizes at which prefill would wait for Python, so it is replayed
 
 
 # On CUDA a long chunk costs one pass over the link whatever its length, and the reserve holds graphs and kernels.
 # On the CPU a longer chunk gains nothing, and the reserve is for everything else that runs on the machine.
 DEFAULTS: dict[Kind, Defaults] = {
-    "cuda": Defaults(4096, 1024, 128, 64, 512 * MIB, 1 / 64),
+    "cuda": Defaults(4096, 1024, 128, 64, 512 * MIB, 1 / 64, (8, 16, 32, 64, 128)),
     "cpu": Defaults(256, 64, 32, 32, 512 * MIB, 1 / 8),
     "reference": Defaults(256, 64, 32, 32, 512 * MIB, 1 / 8),
 }
@@ -60,6 +61,7 @@ class Plan:
     chunk: int
     shared_chunk: int
     rows_per_decode: int
+    recorded_chunks: tuple[int, ...]
     measures: Measures
     kv: KvShape
     expert_slots: tuple[int, ...]  # of each pool
@@ -238,6 +240,7 @@ class _Planner:
             chunk=chunk,
             shared_chunk=min(chunk, self.defaults.shared_chunk),
             rows_per_decode=self.defaults.rows_per_decode,
+            recorded_chunks=tuple(size for size in self.defaults.recorded_chunks if size <= min(chunk, context)),
             measures=measures,
             kv=KvShape(0, architecture.page_tokens, sequences, snapshots, self.settings.prefix_cache),
             expert_slots=(),

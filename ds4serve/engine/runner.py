@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4serve.devices.arguments import DRAW, Rows
+from ds4serve.devices.arguments import Rows
 from ds4serve.devices.buffers import Arena, Buffer
 from ds4serve.devices.device import Device
 from ds4serve.devices.streaming import Reads
-from ds4serve.engine.draws import draw_of, history_of, is_adjusted, mask_row, outcomes_of, prefill_draws
-from ds4serve.engine.layout import StepBuffers, aligned
+from ds4serve.engine.draws import draw_of, history_of, is_adjusted, mask_row, outcomes_of
+from ds4serve.engine.inputs import Packet, padding_draws, prefill_inputs, prefill_padding
+from ds4serve.engine.layout import StepBuffers
 from ds4serve.engine.plan import Plan
 from ds4serve.engine.sequence import Outcome, Piece, Step
 from ds4serve.engine.tally import ExpertTally
@@ -24,31 +25,19 @@ from ds4serve.experts.hot_list import Saver
 from ds4serve.kv.space import Change, Copy
 from ds4serve.models.model import Architecture, Room
 
+RECORDED_SAVES, RECORDED_PICKS = 4, 8  # a prefill step with more runs eagerly
+_PADDING = prefill_padding()
+
 
 def padded_sizes(most: int) -> list[int]:
     return [*(size for size in (1, 2, 4, *range(8, most, 8)) if size < most), most]
 
 
-class Packet:
-    """Arrays that lie together on the host and at the start of a buffer, so that one write carries them all."""
-
-    def __init__(self, memory: Buffer, *arrays: NDArray[Any]) -> None:
-        offsets = [0]
-        for array in arrays:
-            offsets.append(offsets[-1] + aligned(array.nbytes))
-        self.target, self.bytes = memory[: offsets[-1]], np.zeros(offsets[-1], np.uint8)
-        self.arrays: list[NDArray[Any]] = []
-        self.buffers: list[Buffer] = []
-        for array, offset in zip(arrays, offsets, strict=False):
-            self.arrays.append(self.bytes[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape))
-            self.arrays[-1][...] = array
-            self.buffers.append(Buffer.contiguous(memory.address + offset, array.shape, array.dtype))
-
-
 @dataclass(frozen=True)
-class DecodeShape:
-    inputs: Packet  # draws, positions, slots and picks
-    drawn: Buffer
+class FixedStep:
+    """Ops, and the inputs that they read. A recorded one serves smaller steps too, with padding."""
+
+    inputs: Packet
     run: Callable[[], None]
 
 
@@ -87,14 +76,19 @@ class Runner:
         self.tally = ExpertTally(self.advisor, plan.machine.kind)
 
         # Each slot's draw. The extra last one is for padding rows.
-        self._draws = np.zeros(workload.decode_rows + 1, DRAW)
-        self._draws["slot"] = self._draws["forced"] = self._draws["top_logprobs"] = -1
-        self._shapes = {size: self._decode_shape(size) for size in padded_sizes(workload.decode_rows)}
+        self._draws = padding_draws(workload.decode_rows + 1)
+        self._decodes = {size: self._fixed_decode(size) for size in padded_sizes(workload.decode_rows)}
+        self._prefills: list[FixedStep] = []
 
     def record(self) -> None:
-        """From now on, a decode step is a replay."""
-        for size, shape in self._shapes.items():
-            self._shapes[size] = DecodeShape(shape.inputs, shape.drawn, self.device.record(shape.run))
+        """From now on, a decode step is a replay, and so is a short prefill step."""
+        for size, step in self._decodes.items():
+            self._decodes[size] = FixedStep(step.inputs, self.device.record(step.run))
+        saves = RECORDED_SAVES if self.plan.kv.snapshots else 0
+        for rows in self.plan.recorded_chunks:
+            inputs = Packet(self.buffers.inputs, *prefill_padding(rows, saves, RECORDED_PICKS))
+            replay = self.device.record(partial(self._prefill_ops, inputs, self.plan.context))
+            self._prefills.append(FixedStep(inputs, replay))
 
     def launch(self, step: Step) -> Launched:
         for change in step.changes:
@@ -136,69 +130,57 @@ class Runner:
             entries = row.columns(change.first, change.first + len(change.pages))
             self.device.write(entries, np.array([change.pages], np.int32))
 
-    def _decode_shape(self, size: int) -> DecodeShape:
+    def _fixed_decode(self, size: int) -> FixedStep:
         numbers = np.arange(size, dtype=np.int32)
-        inputs = Packet(self.buffers.inputs, np.zeros(size, DRAW), numbers, numbers, numbers)
-        drawn = self.buffers.drawn[:size]
-        return DecodeShape(inputs, drawn, partial(self._decode_ops, inputs, drawn))
+        inputs = Packet(self.buffers.inputs, padding_draws(size), numbers, numbers, numbers)
+        return FixedStep(inputs, partial(self._decode_ops, inputs))
 
-    def _decode_ops(self, inputs: Packet, drawn: Buffer) -> None:
+    def _decode_ops(self, inputs: Packet) -> None:
         draws, positions, slots, picks = inputs.buffers
         ops, buffers = self.device.ops, self.buffers
         tokens, no_saves = buffers.tokens[: len(slots)], Buffer.contiguous(slots.address, (0, 2), np.int32)
         rows = Rows(tokens, positions, slots, positions, buffers.page_table, no_saves, True, self.plan.context)
         ops.gather(buffers.history.last_tokens, slots, tokens)
         self.model.forward(ops, self.advisor.cache, rows)
-        ops.sample(self.model.logits(ops, picks), draws, buffers.history, drawn)
+        ops.sample(self.model.logits(ops, picks), draws, buffers.history, buffers.drawn[: len(slots)])
 
     def _decode(self, pieces: list[Piece]) -> Buffer:
         if any(piece.stop - piece.start != 1 for piece in pieces):
             raise ValueError("a decode step takes one token per sequence")
-        size = next(size for size in self._shapes if size >= len(pieces))
-        shape, padding = self._shapes[size], size - len(pieces)
-        draws, positions, slots, _ = shape.inputs.arrays
+        size = next(size for size in self._decodes if size >= len(pieces))
+        step, padding = self._decodes[size], size - len(pieces)
+        draws, positions, slots, _ = step.inputs.arrays
         used = [piece.lease.slot for piece in pieces]
         slots[:] = used + [0] * padding
         positions[:] = [piece.start for piece in pieces] + [-1] * padding
         self._draws.take(used + [-1] * padding, out=draws, mode="wrap")
         draws["position"] = positions + 1
-        self.device.write(shape.inputs.target, shape.inputs.bytes)
-        shape.run()
-        return shape.drawn
+        self.device.write(step.inputs.target, step.inputs.bytes)
+        step.run()
+        return self.buffers.drawn[:size]
 
     def _prefill(self, pieces: list[Piece]) -> Buffer:
-        tokens: list[int] = []
-        picks: list[int] = []
-        saves: list[tuple[int, int]] = []
         for piece in pieces:
-            row_of_zero = len(tokens) - piece.start
-            picks += [row_of_zero + position for position in (*piece.scored, piece.stop - 1)]
-            saves += [(row_of_zero + save.length - 1, save.slot) for save in piece.saves]
-            tokens += piece.sequence.tokens[piece.start : piece.stop]
             if piece.draws:
                 self._prepare_sampler(piece)
-        counts = [piece.stop - piece.start for piece in pieces]
-        inputs = Packet(
-            self.buffers.inputs,
-            np.array(tokens, np.int32),
-            np.concatenate([np.arange(piece.start, piece.stop, dtype=np.int32) for piece in pieces]),
-            np.array([piece.lease.slot for piece in pieces], np.int32).repeat(counts),
-            np.array([piece.start for piece in pieces], np.int32).repeat(counts),
-            np.array(saves, np.int32).reshape(-1, 2),
-            np.array(picks, np.int32),
-            np.concatenate([prefill_draws(piece) for piece in pieces]),
-        )
-        self.device.write(inputs.target, inputs.bytes)
+        arrays = prefill_inputs(pieces)
+        if step := next((step for step in self._prefills if step.inputs.has_room_for(arrays)), None):
+            step.inputs.fill(arrays, _PADDING)
+        else:
+            inputs = Packet(self.buffers.inputs, *arrays)
+            step = FixedStep(inputs, partial(self._prefill_ops, inputs, max(piece.stop for piece in pieces)))
+        self.device.write(step.inputs.target, step.inputs.bytes)
+        step.run()
+        return self.buffers.drawn[: len(arrays[-1])]
 
+    def _prefill_ops(self, inputs: Packet, longest: int) -> None:
         ops, buffers, block = self.device.ops, self.buffers, self.plan.workload.logit_rows
-        ids, positions, slots, firsts, saved, picked, draws = inputs.buffers
-        longest = max(piece.stop for piece in pieces)
-        rows = Rows(ids, positions, slots, firsts, buffers.page_table, saved, False, longest)
+        ids, positions, slots, firsts, saves, picks, draws = inputs.buffers
+        rows = Rows(ids, positions, slots, firsts, buffers.page_table, saves, False, longest)
         self.model.forward(ops, self.advisor.cache, rows)
         for first in range(0, len(picks), block):
             some = slice(first, min(first + block, len(picks)))
-            ops.sample(self.model.logits(ops, picked[some]), draws[some], buffers.history, buffers.drawn[some])
-        return buffers.drawn[: len(picks)]
+            ops.sample(self.model.logits(ops, picks[some]), draws[some], buffers.history, buffers.drawn[some])
 
     def _prepare_sampler(self, piece: Piece) -> None:
         request, history = piece.sequence.request, self.buffers.history

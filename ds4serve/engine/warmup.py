@@ -5,7 +5,6 @@ from ds4serve.engine.runner import Runner, padded_sizes
 from ds4serve.engine.sequence import Piece, Sequence, Step
 from ds4serve.kv.space import Change, Copy, Lease, Save, TableEntries
 
-KERNEL_ROWS = (1, 9, 17, 33, 65)  # CUDA picks kernels by row count, and compiles each at its first use
 _EVERY_FILTER = Sampling(top_k=40, top_p=0.9, min_p=0.01, presence_penalty=0.5)
 
 
@@ -16,10 +15,9 @@ def warm_up(runner: Runner) -> None:
         return
     steps, deep = _Steps(runner), plan.machine.kind == "cuda"  # a CPU takes minutes at the end of a long context
     steps.prefill(plan.chunk, start=0, varied=True)
-    for rows in KERNEL_ROWS if deep else ():
-        if rows <= min(plan.chunk, plan.context):
-            steps.prefill(rows, start=0, varied=False)
-            steps.prefill(rows, start=plan.context - rows, varied=False)
+    for rows in (1, *plan.recorded_chunks) if deep else ():  # CUDA compiles kernels for each, at first use
+        steps.prefill(rows, start=0, varied=False)
+        steps.prefill(rows, start=plan.context - rows, varied=False)
     for size in padded_sizes(plan.kv.sequences):
         steps.decode(size, position=plan.context - 1 if deep else 0)
 

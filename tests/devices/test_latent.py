@@ -131,7 +131,7 @@ def test_a_compressor_resumes_from_snapshots_taken_inside_a_chunk(rig, ratio, wi
     compression, lengths = Compression(rig, ratio, width), (127, 128, 250)
     compression.step(Run(0, 0, 125))
     saves = [(5 + length - 126, SEQUENCES + i) for i, length in enumerate(lengths)]
-    compression.step(Run(4, 0, 5), Run(0, 125, 135), saves=saves)
+    compression.step(Run(4, 0, 5), Run(0, 125, 135), saves=[(-1, -1), *saves])
     carried = compression.compressor.carried
     for slot, length, (_, saved) in zip((1, 2, 3), lengths, saves, strict=True):
         compression.x[slot] = compression.x[0]

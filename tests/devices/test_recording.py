@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from ds4serve.devices.arguments import Router, Routing
 from ds4serve.devices.device import RecordingError
 from ds4serve.weights.tensor import QuantType
-from tests.devices.rig import Run, assert_same
+from tests.devices.rig import assert_same
 
 
 @pytest.fixture
@@ -71,10 +70,3 @@ def test_only_ops_can_be_recorded_and_a_refusal_leaves_the_device_usable(rig, mo
     replay()
     add_product(other)
     assert_same(rig.read(residual), rig.read(other))
-
-
-def test_a_recorded_step_takes_one_token_per_sequence(rig, model):
-    router, x = Router(rig.put(rig.normal(model.experts, 256)), "softmax"), rig.put(rig.normal(2, 256))
-    routing, rows = Routing(rig.device.buffer((2, 4), np.int32), rig.device.buffer((2, 4))), rig.rows([Run(0, 0, 2)])
-    with pytest.raises(ValueError, match="one token per sequence"):
-        rig.device.record(lambda: rig.ops.route(router, x, routing, rows))

@@ -46,7 +46,8 @@ def test_a_warm_decode_step_is_one_replay_and_allocates_nothing(start, model):
     engine.spy.before["replay"] = lambda: calls.append(Counter(engine.spy.calls))
     engine.generate([ask(tokens(2, seed), 5, sampling=Sampling(presence_penalty=seed)) for seed in range(3)])
     between_replays = [after - before for before, after in zip(calls, calls[1:], strict=False)]
-    assert between_replays == [{"write": 2, "replay": 1, "read_later": 2}] * 3
+    prefills = bool(engine.plan.recorded_chunks)
+    assert between_replays[prefills:] == [{"write": 2, "replay": 1, "read_later": 2}] * 3
 
 
 def test_without_graphs_nothing_is_recorded(start, tiny_granite):

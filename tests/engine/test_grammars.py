@@ -53,7 +53,8 @@ def test_a_guided_step_is_one_replay(start, tiny_granite):
     before = engine.spy.calls.copy()
     (reply,) = engine.generate([guided(0)])
     calls = engine.spy.calls - before
-    assert (calls["replay"], calls["sample"]) == (len(reply.tokens) - 1, 1)
+    eager_steps = 0 if engine.plan.recorded_chunks else 1
+    assert (calls["replay"], calls["sample"]) == (len(reply.tokens) - eager_steps, eager_steps)
 
 
 def test_a_grammar_survives_preemption_and_a_move_to_another_engine(start, tiny_granite):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ds4serve.engine import plan
 from ds4serve.engine.request import Sampling
 from tests.engine.requests import ask, bits, lookups, tokens
 
@@ -63,6 +64,20 @@ def test_settings_change_nothing(start, backend, model, alone, settings):
     if backend == "reference" and "threads" in settings:
         settings = settings | {"prefill_chunk": 50}  # it has no threads, and each of its steps is slow
     assert bits(start(model, **settings).generate(REQUESTS)) == alone
+
+
+def test_short_prefill_steps_are_replayed_and_change_nothing(start, model, alone, monkeypatch):
+    for kind, defaults in plan.DEFAULTS.items():
+        monkeypatch.setitem(plan.DEFAULTS, kind, replace(defaults, recorded_chunks=(8, 32)))
+    engine = start(model)
+    before = engine.spy.calls["embed"]
+    assert bits(engine.generate(REQUESTS[:1])) == alone[:1]  # in chunks of 96 and 30, with a snapshot
+    (again,) = engine.generate(REQUESTS[:1])
+    assert again.cached_tokens == 125 and bits([again]) == alone[:1]
+    assert bits(engine.generate([REQUESTS[1], REQUESTS[2], REQUESTS[4]])) == [alone[1], alone[2], alone[4]]
+    assert engine.spy.calls["embed"] - before == 1
+    assert bits(engine.generate(REQUESTS[3:4])) == alone[3:4]  # it scores more rows than a recorded step may
+    assert engine.spy.calls["embed"] - before == 2
 
 
 def test_a_prefix_hit_changes_nothing(start, model, alone):

@@ -16,14 +16,15 @@ from ds4serve.weights.file import ModelFile
 @pytest.mark.parametrize(
     ("context", "prefills"),
     [
-        (300, [(100, 100), *((rows, longest) for rows in (1, 9, 17, 33, 65) for longest in (rows, 300))]),
-        (10, [(100, 10), (1, 1), (1, 10), (9, 9), (9, 10)]),  # the largest chunk takes ten sequences
+        (300, [(100, 100), *((rows, longest) for rows in (1, 8, 64) for longest in (rows, 300))]),
+        (10, [(100, 10), (1, 1), (1, 10), (8, 8), (8, 10)]),  # the largest chunk takes ten sequences
     ],
 )
 def test_it_runs_every_kernel_size_every_batch_size_and_the_end_of_the_context(small_deepseek4, context, prefills):
     file = ModelFile.open(small_deepseek4)
     plan = preview(file, EngineSettings(device="cpu", ctx=context, prefill_chunk=100, batched_session=12))
-    plan = replace(plan, machine=replace(plan.machine, kind="cuda"))
+    recorded = tuple(rows for rows in (8, 64) if rows <= context)
+    plan = replace(plan, machine=replace(plan.machine, kind="cuda"), recorded_chunks=recorded)
     runner = Runner(open_device("cpu", plan.workload), architecture_of(file), plan, kv_rounding=True)
     steps, forward = [], runner.model.forward
     runner.model.forward = lambda ops, experts, rows: (steps.append(rows), forward(ops, experts, rows))

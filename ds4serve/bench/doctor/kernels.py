@@ -124,7 +124,7 @@ def check_model(name: str, machine: Machine, folder: Path) -> list[Check]:
                 errors[call.op] = max(errors.get(call.op, 0.0), error_of(device.read(buffer), truth))
                 device.write(buffer, truth)
 
-        stepper = Stepper(device, architecture, plan)
+        stepper = Stepper(device, architecture, replace(plan, recorded_chunks=()))  # those need a warm-up
         stepper.listener = compare
         _run(stepper, BATCHES)
         stepper.listener = None

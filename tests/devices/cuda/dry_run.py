@@ -1,6 +1,7 @@
 """Which kernels a full-size model launches, found without a GPU or weights."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -52,8 +53,9 @@ class DryDriver:
     copy = synchronize = unregister = close = upload
 
 
-def launches_of(folder, shape, layers, experts=None, hopper=True, decode_only=False, **flags):
-    """{(file, instance): launch} for loading the model and warming it up, or for its decode steps."""
+@contextmanager
+def dry_runner(folder, shape, layers, experts=None, hopper=True, **flags):
+    """A runner, and its driver's {(file, instance): launch}."""
     model, path = synthetic_model(shape, layers, experts), folder / "zeros"
     tensors = {new.name: Tensor(new.name, new.type, new.shape, path, 0) for new in model.tensors()}
     with path.open("wb") as zeros:
@@ -62,10 +64,16 @@ def launches_of(folder, shape, layers, experts=None, hopper=True, decode_only=Fa
     plan = plan_memory(architecture, EngineSettings(expert_cache="50%", **flags), FOOTPRINT, Machine("cuda", 80 << 30))
     driver = DryDriver(hopper)
     with closing(CudaDevice(plan.workload, driver)) as device:
-        runner = Runner(device, architecture, plan, kv_rounding=True)
+        yield Runner(device, architecture, plan, kv_rounding=True), driver.launches
+
+
+def launches_of(*model, decode_only=False, **options):
+    """Those for loading the model and warming it up, or for its decode steps."""
+    with dry_runner(*model, **options) as (runner, launches):
         if decode_only:
-            driver.launches.clear()
+            launches.clear()
+            runner.plan = replace(runner.plan, recorded_chunks=())
             runner.record()
         else:
             warm_up(runner)
-    return driver.launches
+    return launches

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ds4serve.devices.cuda.compiler import HOPPER, KERNELS, compile_kernel
+from ds4serve.engine.warmup import warm_up
 from ds4serve.errors import DeviceError
 from ds4serve.weights.tensor import MATRIX_TYPES
-from tests.devices.cuda.dry_run import launches_of
+from tests.devices.cuda.dry_run import dry_runner, launches_of
 
 pytest.importorskip("cupy")
 
@@ -40,6 +41,15 @@ def test_the_three_models_launch_every_kernel(samples):
     defined = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
     assert len(defined) == source.count("__global__")
     assert {template_of(instance) for _, instance in samples} == set(defined)
+
+
+@pytest.mark.parametrize(("shape", "layers"), [("deepseek-v4-flash", 4), ("qwen3-30b-a3b", 1), ("granite", 1)])
+def test_recording_needs_no_kernel_that_warm_up_has_not_loaded(tmp_path, shape, layers):
+    with dry_runner(tmp_path, shape, layers) as (runner, launches):
+        warm_up(runner)
+        loaded = set(launches)
+        runner.record()
+    assert runner.plan.recorded_chunks and set(launches) == loaded
 
 
 def compile_all(kernels, capability):

@@ -38,8 +38,8 @@ __global__ void remember(View<byte> x, View<byte> rings, Rows rows) {
 template <int LENGTH, int BYTES>
 __global__ void snapshot(View<byte> x, View<byte> rings, View<int> saves, Rows rows) {
   begin();
-  int row = saves[blockIdx.x][0], age = blockIdx.y, position = rows.positions(row) - age,
-      at = position % LENGTH * BYTES;
+  int row = saves[blockIdx.x][0], age = blockIdx.y;
+  int position = row < 0 ? -1 : rows.positions(row) - age, at = position % LENGTH * BYTES;
   if (position < 0) return;
   const byte* source = position >= rows.firsts(row) ? x[row - age] : rings[rows.slots(row)] + at;
   copy_row<BYTES>(rings[saves[blockIdx.x][1]] + at, source);
