@@ -122,7 +122,7 @@ def served(share: str, model: str, peer: str | None) -> None:
 
 
 def engine_alone(model: Path) -> None:
-    settings = EngineSettings.model_validate({"device": "cuda", "batched_session": 32, "hot_list": "none"})
+    settings = EngineSettings.model_validate({"batched_session": 32, "hot_list": "none"})
     with Engine(model, settings) as engine:
         print("all engine", figures(partial(ask_engine, engine), SERVED["all"][1]), flush=True)
 

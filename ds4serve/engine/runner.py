@@ -110,9 +110,9 @@ class Runner:
     def learn(self, launched: Launched) -> None:
         """Tells the policy and the counters which experts a step used."""
         step, reads = launched.step, launched.reads
-        for piece in step.pieces:
-            if not step.decode and piece.start == piece.lease.cached:
-                self.advisor.policy.expect_prompt(piece.whole, len(piece.sequence.tokens), len(step.pieces))
+        starting = [] if step.decode else [piece for piece in step.pieces if piece.start == piece.lease.cached]
+        for piece in starting:
+            self.advisor.policy.expect_prompt(piece.whole, len(piece.sequence.tokens), len(starting))
         prompts = None if step.decode else [(piece.stop - piece.start, piece.whole) for piece in step.pieces]
         self.tally.add("decode" if step.decode else "prefill", self.advisor.learn(launched.report(), prompts), reads)
 

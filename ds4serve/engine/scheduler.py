@@ -7,6 +7,7 @@ from ds4serve.engine.request import Update
 from ds4serve.engine.sequence import Outcome, Piece, Sequence, Step
 from ds4serve.kv.space import KvSpace, Lease
 
+MOST_PREFILLS_IN_A_ROW = 8  # beside running streams, however few rows they have
 NON_FINITE = "the model produced non-finite logits"
 
 
@@ -167,7 +168,8 @@ class Scheduler:
             room -= more
 
         if beside_streams:
-            self._owed_rows += most - room if room else max(most, self._rows_per_decode)
+            least = self._rows_per_decode // MOST_PREFILLS_IN_A_ROW if room else self._rows_per_decode
+            self._owed_rows += max(most - room, least)
         self.totals.prefill_steps += 1
         return self._step(False, [self._prefill_piece(sequence, count) for sequence, count in rows.items() if count])
 

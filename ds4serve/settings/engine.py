@@ -69,7 +69,7 @@ class EngineSettings(Section):
     """`model` rounds cached values to FP8 or FP4 where the model was trained so (DeepSeek V4); `none` doesn't."""
 
     graph: bool = True
-    """Replay each decode step as one recorded graph."""
+    """Replay decode steps, and short prefill steps on a GPU, as recorded graphs."""
 
     prefix_cache: bool = True
     """Reuse the KV of earlier requests that began with the same tokens."""

@@ -182,6 +182,17 @@ def test_running_streams_get_a_step_for_every_so_many_prompt_tokens():
     assert rig.steps[1:] == [("prefill", 8), ("decode", 1), ("decode", 1)] * 2 + [("prefill", 1)]
 
 
+def test_a_flow_of_tiny_prompts_does_not_starve_running_streams():
+    rig = Rig(every=128)
+    rig.add([1], 5)
+    for token in range(2, 22):
+        rig.turn()
+        rig.turn()
+        rig.add([token], 1)
+    kinds = "".join(kind[0] for kind, *_ in rig.steps)
+    assert "d" + 8 * "p" + "d" in kinds and 9 * "p" not in kinds
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_one():
     rig = Rig()
     rig.add([2] * 60, 1)

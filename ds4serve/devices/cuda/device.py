@@ -136,7 +136,11 @@ class CudaDevice:
         self._driver.copy(source, target)
 
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
-        return self._weights.record(step)
+        self._launch.recording = True
+        try:
+            return self._weights.record(step)
+        finally:
+            self._launch.recording = False
 
     def bandwidths(self) -> Bandwidths:
         return self._driver.bandwidths()

@@ -13,7 +13,7 @@ from ds4serve.devices.cuda.scratch import NARROW_JOB, Batch, MlpScratch, Scratch
 from ds4serve.devices.experts import VICTIMS, ExpertCache, ExpertTensors
 
 MOST_NARROW_PAIRS = 6  # for each expert, on average
-FEWEST_ROWS_AHEAD = 256  # fewer need too few of a layer's experts; a recorded step always has fewer
+FEWEST_ROWS_AHEAD = 256  # fewer need too few of a layer's experts
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ class ExpertLayer:
         routed = MlpScratch.take(self._scratch, self._pairs, self._width, self._hidden)
         tokens = self._products.input_for(self._job_size, x, self._scratch)
         ahead = self._cache.lookahead.take(self._layer)
-        demand = Demand(self._routing.experts, reads_ahead=self._rows >= FEWEST_ROWS_AHEAD)
+        # A graph would freeze the look-ahead's turn, and trust the marks of its last replay.
+        demand = Demand(self._routing.experts, self._rows >= FEWEST_ROWS_AHEAD and not self._launch.recording)
 
         def fetch_and_compute() -> None:
             self._place.source.fetch(fetches, ahead, demand)

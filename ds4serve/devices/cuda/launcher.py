@@ -31,6 +31,7 @@ def threads_for_row(width: int, most: int = 1024) -> int:
 class Launcher:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        self.recording = False
 
     def __call__(
         self, file: str, kernel: str, grid: tuple[int, ...], threads: int, *arguments: Argument, shared_bytes: int = 0
@@ -40,7 +41,7 @@ class Launcher:
 
 
 def _pack_each(arguments: tuple[Argument, ...]) -> list[bytes]:
-    """A short prefill spends much of its time here, so the commonest kinds need no further call."""
+    """An eager step spends much of its time here, so the commonest kinds need no further call."""
     return [
         _view(each.address, each.stride) if type(each) is Buffer else _int(each) if type(each) is int else _pack(each)
         for each in arguments

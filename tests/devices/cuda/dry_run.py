@@ -42,6 +42,7 @@ class DryDriver:
 
     def record(self, step):
         step()
+        return lambda: None
 
     def branch(self, work):
         work()

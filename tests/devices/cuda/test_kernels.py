@@ -13,8 +13,10 @@ from ds4serve.devices.cuda import experts, products
 from ds4serve.devices.cuda.device import CudaDevice
 from ds4serve.engine.engine import Engine
 from ds4serve.engine.request import Request, Sampling
+from ds4serve.engine.warmup import warm_up
 from ds4serve.errors import UserError
-from ds4serve.settings import MAX_BATCHED_SESSION, EngineSettings
+from ds4serve.settings import EngineSettings
+from tests.devices.cuda.dry_run import dry_runner
 from tests.models.runner import Runner
 
 ROOT = Path(__file__).parents[3]
@@ -57,9 +59,13 @@ def test_fetching_ahead_changes_nothing(backend, path, slots, monkeypatch):
     assert np.array_equal(logits_of(backend, path, tokens, chunks, slots), logits_of(backend, path, tokens, chunks))
 
 
-def test_no_recorded_step_fetches_ahead():
-    """A graph would freeze the turn, and trust the marks of its last replay."""
-    assert MAX_BATCHED_SESSION < experts.FEWEST_ROWS_AHEAD
+def test_no_recorded_step_fetches_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr(experts, "FEWEST_ROWS_AHEAD", 8)
+    with dry_runner(tmp_path, "granite", 2) as (runner, launches):
+        runner.record()
+        assert not any("fetch_ahead" in instance for _, instance in launches)
+        warm_up(runner)
+        assert any("fetch_ahead" in instance for _, instance in launches)
 
 
 @pytest.mark.gpu
