@@ -1,5 +1,8 @@
 """Recorded steps. Each op's own tests replay it with changed inputs."""
 
+import gc
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -70,3 +73,22 @@ def test_only_ops_can_be_recorded_and_a_refusal_leaves_the_device_usable(rig, mo
     replay()
     add_product(other)
     assert_same(rig.read(residual), rig.read(other))
+
+
+def test_the_garbage_of_an_earlier_recording_does_not_ruin_the_next(rig):
+    x, picks, out = rig.put([[1], [2]]), rig.put([1], np.int32), rig.nans(1, 1)
+    gather = partial(rig.ops.gather, x, picks, out)
+    gather()
+    earlier = [rig.device.record(gather)]
+
+    def step():
+        cycle = [earlier.pop()]
+        cycle.append(cycle)
+        del cycle
+        assert [[] for _ in range(100_000)]  # enough for a collection
+        gather()
+
+    replay = rig.device.record(step)
+    rig.device.write(picks, np.zeros(1, np.int32))
+    replay()
+    assert rig.read(out).tolist() == [[1]] and gc.isenabled()

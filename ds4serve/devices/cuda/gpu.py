@@ -1,9 +1,10 @@
 """The `Driver` of a real GPU, through CuPy. Launches go through NVIDIA's bindings, which can make them overlap."""
 
 import ctypes
+import gc
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import wraps
 from itertools import accumulate
 from pathlib import Path
@@ -53,6 +54,18 @@ def reporting(call: Callable[P, R]) -> Callable[P, R]:
 def check(status: Any, doing: str) -> None:
     if status != cu.CUresult.CUDA_SUCCESS:
         raise failure(int(status), f"{status.name} at {doing}")
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """The garbage collector may free a closed device's graphs and pinned memory, which ruins a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Kernel:
@@ -189,6 +202,7 @@ class Gpu:
         return join
 
     @reporting
+    @without_collection()
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
         self._follows_kernel = False
         self._main.begin_capture(runtime.streamCaptureModeThreadLocal)
