@@ -3,6 +3,7 @@
 A random drafter is never right. So it runs for its cost, and then its guesses are overwritten with the reply that the
 other side has recorded, with errors at the rate that gives `--length` tokens a step. The engine still chooses how many
 to verify. Both sides run the core in this process, one after the other, with the same memory for experts.
+Prefetching is off, as a synthetic model's routing is too easy to guess.
 """
 
 import argparse
@@ -33,7 +34,8 @@ PROMPT_TOKENS = 16
 
 
 def open_core(file: ModelFile, opened: ExitStack, **flags: object) -> Core:
-    settings = EngineSettings.model_validate({"ctx": 4096, "prefill_chunk": 128, "hot_list": "none"} | flags)
+    flags |= {"ctx": 4096, "prefill_chunk": 128, "hot_list": "none", "prefetch": False}
+    settings = EngineSettings.model_validate(flags)
     runner, _ = load(choose(settings.device)[0], file, architecture_for(file, settings), settings, WHOLE, opened)
     return Core(runner, KvSpace(runner.plan.kv))
 
@@ -97,6 +99,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=200)
     arguments = parser.parse_args()
+    print("Assumed acceptance, without prefetching\n")
     print("| Experts resident | Drafts a step | Tokens a step | none, tok/s | Drafting, tok/s | Gain |")
     print("| --- " * 6 + "|")
     for cache in arguments.caches:

@@ -1,4 +1,7 @@
-"""Reproduces the figures for DeepSeek V4 Flash in docs/performance.md. It needs an 80 GB card and 125 GiB of RAM."""
+"""Reproduces the figures for DeepSeek V4 Flash in docs/performance.md. It needs an 80 GB card and 125 GiB of RAM.
+
+Prefetching is off throughout, as a synthetic model's routing is too easy to guess.
+"""
 
 import argparse
 import json
@@ -114,7 +117,8 @@ def ds4serve(arguments: str) -> None:
 
 def served(share: str, model: str, peer: str | None) -> None:
     flags, streams = SERVED[share]
-    with serving(f"{DS4SERVE} serve {model} {flags} --hot-list none --draft none --no-request-log", "/ready") as port:
+    flags += " --hot-list none --draft none --no-prefetch --no-request-log"
+    with serving(f"{DS4SERVE} serve {model} {flags}", "/ready") as port:
         print(share, "ds4serve", figures(partial(ask_server, port), streams), flush=True)
     if peer and share == PEER_SHARE:
         with serving(f"{peer} -m {model} {PEER_FLAGS}", "/health") as port:
@@ -122,8 +126,8 @@ def served(share: str, model: str, peer: str | None) -> None:
 
 
 def engine_alone(model: Path) -> None:
-    settings = EngineSettings.model_validate({"batched_session": 32, "hot_list": "none", "draft": "none"})
-    with Engine(model, settings) as engine:
+    flags = {"batched_session": 32, "hot_list": "none", "draft": "none", "prefetch": False}
+    with Engine(model, EngineSettings.model_validate(flags)) as engine:
         print("all engine", figures(partial(ask_engine, engine), SERVED["all"][1]), flush=True)
 
 
@@ -141,6 +145,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help="Default: all.")
     parser.add_argument("--peer", type=shlex.quote, help="A llama-server. It pins a second copy of the experts.")
     arguments = parser.parse_args()
+    print("Synthetic weights, without drafts or prefetching", flush=True)
     model, peer = shlex.quote(str(arguments.model)), arguments.peer
     if not arguments.model.exists():
         ds4serve(f"synthesize deepseek-v4-flash -o {model}")

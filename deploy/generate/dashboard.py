@@ -177,6 +177,7 @@ def cache() -> list[timeseries.Panel]:
     stalled = {"replica {{replica}}": total("expert_stalled_seconds_total", by="replica")}
     evicted = {each: total("expert_cache_evictions_total", by=by)}
     used = {each: f"{total('expert_cache_slots_used', by=by)} / ({total('expert_cache_slots', by=by)} > 0)"}
+    prefetches = {"begun": total("expert_prefetches_total"), "used": total("expert_prefetches_used_total")}
     return [
         chart("Hit rate in decode", "What sets the speed of a reply.", "percentunit", rates["decode"]),
         chart("Hit rate in prefill", "A long prompt needs most experts.", "percentunit", rates["prefill"]),
@@ -184,6 +185,7 @@ def cache() -> list[timeseries.Panel]:
         chart("Stalled on disk", "The time in which steps could only wait.", "percentunit", stalled),
         chart("Evictions", "Experts that lose their slot.", "ops", evicted),
         chart("Slots in use", "Of each tier.", "percentunit", used),
+        chart("Prefetches", "Experts copied on a guess, and those that were then needed.", "ops", prefetches),
     ]
 
 
@@ -253,7 +255,7 @@ def dashboard() -> Any:
         ("Is it healthy and fast?", health(), 6),
         ("Per replica", replicas(), 3),
         ("Per key", keys(), 4),
-        ("Expert cache", cache(), 3),
+        ("Expert cache", cache(), 4),
         ("KV", kv(), 4),
         ("Drafts", drafts(), 2),
         ("Routing", routing(), 4),

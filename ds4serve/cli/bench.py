@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ds4serve.bench.benchmark import Comparison, Peer, Result, benchmark
 from ds4serve.bench.cases import Case
+from ds4serve.bench.synthetic import is_synthetic
 from ds4serve.cli.flags import add_settings, at_least, read_settings
 from ds4serve.cli.model import add_model, open_model
 from ds4serve.cli.modes import add_modes, run_mode, tell
@@ -60,6 +61,9 @@ def run(arguments: argparse.Namespace) -> None:
     if "draft" not in settings.model_fields_set:  # replies to random prompts loop, which drafts would flatter
         settings = settings.model_copy(update={"draft": "none"})
     file = open_model(arguments)
+    if is_synthetic(file) and "prefetch" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"prefetch": False})
+        tell("Prefetching is off, as a synthetic model's routing is too easy to guess")
     if arguments.mode:
         if architecture_for(file, settings).proposer:
             raise UserError(f"--{arguments.mode} takes no trained drafter: give --draft ngram or none")

@@ -46,6 +46,8 @@ _PER_TIER_AND_PHASE: dict[str, tuple[str, Callable[[ExpertCounts], float]]] = {
     "expert_cache_misses_total": ("Experts that a step had to fetch.", lambda c: c.misses),
     "expert_cache_evictions_total": ("Experts that lost their slot.", lambda c: c.evictions),
     "expert_cache_hit_ratio": ("Hits over look-ups, since the start.", lambda c: c.hits / max(c.hits + c.misses, 1)),
+    "expert_prefetches_total": ("Experts whose copy began on a guess, a layer ahead.", lambda c: c.prefetches),
+    "expert_prefetches_used_total": ("Those that the layer then chose.", lambda c: c.prefetches_used),
     "expert_read_bytes_total": ("Bytes of experts read from the tier below.", lambda c: c.read_bytes),
     "expert_stalled_seconds_total": ("Time in which steps could only wait for the disk.", lambda c: c.stalled_seconds),
 }

@@ -27,6 +27,7 @@ class Workload:
     scratch_bytes: int = 0  # as `Footprint.scratch_bytes` has measured it
     streaming: Streaming = Streaming()
     instruction_set: str = "auto"  # of the CPU back end
+    prefetch: bool = False  # whether decode copies the next layer's likeliest miss ahead; only from a file pinned whole
 
 
 @dataclass(frozen=True)

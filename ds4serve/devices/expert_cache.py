@@ -57,6 +57,8 @@ class Lookups(NamedTuple):
     hits: int
     misses: int
     evictions: int
+    prefetches: int = 0
+    prefetches_used: int = 0  # these are among the misses
 
 
 class CacheTable:
@@ -83,6 +85,7 @@ class CacheTable:
         tallies_start = arena.used_bytes
         self.uses = field((layers, experts), np.int32)  # the host writes zeros
         self.counts = field((3,), np.int32)  # distinct hits, misses and evictions; the host writes zeros
+        self.prefetches = field((2,), np.int32)  # begun, and then used; the host writes zeros, and only CUDA counts
         tallies_end = arena.used_bytes
         self.slot_of = field((layers, experts), np.int32)  # the device's own; -1 if not resident
         self.filled = field((pools,), np.int32)  # the device's own: slots taken so far

@@ -36,6 +36,8 @@ class ExpertCounts:
     missed_bytes: int = 0  # misses times the mean size of an expert that can miss
     read_bytes: int = 0  # from the tier below; where the device doesn't count them, `missed_bytes`
     stalled_seconds: float = 0.0  # in which a step could only wait for the disk
+    prefetches: int = 0  # experts whose copy began on a guess, a layer ahead
+    prefetches_used: int = 0  # those that the layer then chose; they count as misses too
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ class TierTable:
         """The step's uses and look-ups."""
         table = self._table
         self.resident = _view(report, table.report, table.slot_of) >= 0
-        return _view(report, table.report, table.uses), Lookups(*_view(report, table.report, table.counts).tolist())
+        counts, prefetches = (_view(report, table.report, part).tolist() for part in (table.counts, table.prefetches))
+        return _view(report, table.report, table.uses), Lookups(*counts, *prefetches)
 
     def post(self, scores: Scores) -> None:
         """Sets the scores, scaled so that the use which has just missed counts as 1, as the device assumes."""

@@ -54,6 +54,9 @@ class EngineSettings(Section):
     hot_list: Annotated[str | None, Shown("FILE", "for `serve`, one in the cache folder")] = Field(None, min_length=1)
     """Where to remember which experts were in use, so that the next start preloads them. `none` keeps no list."""
 
+    prefetch: bool = True
+    """Fetch the next layer's likeliest missing expert while PCIe is idle, in decode on a GPU."""
+
     ssd_streaming: bool = False
     """Read missed experts from disk, past the page cache. It turns itself on if they don't fit in RAM."""
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import gguf
 import pytest
 
+from ds4serve.cli import bench
+from ds4serve.cli.main import main
 from tests import tiny_models
 
 
@@ -87,6 +89,20 @@ def test_bench_reports_every_case_with_its_hit_rate(output_of, tiny_granite, cac
     shapes = [(each["case"]["phase"], each["case"]["streams"], each["case"]["prompt_tokens"]) for each in results]
     assert shapes == [("prefill", 1, 40), ("decode", 1, 2), ("decode", 3, 2), ("decode", 1, 50), ("decode", 3, 50)]
     assert all(each["hit_rate"] == hit_rate and len(each["rounds"]) == 2 for each in results)
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "prefetches"), [("real", "", True), ("synthetic-granite", "", False), ("synthetic", "1", True)]
+)
+def test_bench_says_that_it_does_not_prefetch_for_a_synthetic_model(
+    monkeypatch, capsys, tmp_path, name, variable, prefetches
+):
+    given = []
+    monkeypatch.setattr(bench, "run_mode", lambda arguments, file, settings, peer: given.append(settings.prefetch))
+    monkeypatch.setenv("DS4SERVE_PREFETCH", variable)
+    model = tiny_models.write_granite(tmp_path / "model.gguf", metadata={"general.name": name})
+    assert main(["bench", str(model), "--profile"]) == 0
+    assert given == [prefetches] and ("Prefetching is off" in capsys.readouterr().err) != prefetches
 
 
 @pytest.mark.parametrize(

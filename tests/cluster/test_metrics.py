@@ -35,6 +35,12 @@ def test_the_hit_ratio_is_per_phase():
     assert values(text, "expert_cache_evictions_total", "phase") == {"decode": 4, "prefill": 0}
 
 
+def test_prefetches_are_exported_with_those_that_were_used():
+    text = render([report(experts=(ExpertCounts("vram", "decode", prefetches=9, prefetches_used=7),))], {}, [])
+    assert values(text, "expert_prefetches_total", "tier") == {"vram": 9}
+    assert values(text, "expert_prefetches_used_total", "tier") == {"vram": 7}
+
+
 def test_histograms_are_cumulative_and_part_the_first_token_from_the_others():
     latencies = Latencies()
     stopwatch = Stopwatch(latencies, now=0)

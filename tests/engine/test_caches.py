@@ -87,6 +87,21 @@ def test_misses_fall_as_the_budget_grows(start, tiny_granite):
     assert replies == replies[:1] * 4
 
 
+def test_a_steps_prefetches_are_counted_once(start, tiny_granite):
+    engine = start(tiny_granite)
+    hints, write_hints = engine.runner.hints, engine.runner.hints.write_hints
+
+    def count_as_a_gpu_would(may_evict):
+        hints.write_hints = write_hints
+        write_hints(may_evict)
+        engine.spy.write(hints.cache.table.prefetches, np.array([5, 3], np.int32))
+
+    hints.write_hints = count_as_a_gpu_would
+    engine.generate([ask(tokens(5, 0), 6)])
+    counts = [(each.prefetches, each.prefetches_used) for each in engine.stats().experts]
+    assert counts == [(5, 3), (0, 0)] and lookups(engine, "decode").hits
+
+
 def test_slots_start_filled_evenly_over_the_layers(start, tiny_granite):
     assert (residents(start(tiny_granite, expert_cache="50%")) >= 0).sum(axis=1).tolist() == [8, 8, 8]
 

@@ -55,6 +55,10 @@ def synthesize_drafter(
     write_gguf(output, *synthetic_drafter(shape, layers, experts, full_gain), f"Writing {output}")
 
 
+def is_synthetic(file: ModelFile) -> bool:
+    return file.name.startswith("synthetic")
+
+
 def synthetic_drafter(
     shape: str, layers: int | None = None, experts: str | None = None, full_gain: bool = False
 ) -> tuple[dict[str, Any], list[NewTensor]]:

@@ -250,6 +250,7 @@ class _Planner:
         if machine.card.shares_ram:
             self.defaults = SHARED_RAM_DEFAULTS
         self.reads_into_pool = reads and machine.card.shares_ram
+        self.prefetch = settings.prefetch and discrete and not reads and not machine.card.shares_ram  # no PCIe there
         self.context = settings.ctx or architecture.context
         self.memory = machine.memory
         reserve = max(self.defaults.least_reserve_bytes, int(machine.memory_bytes * self.defaults.reserve_share))
@@ -289,6 +290,7 @@ class _Planner:
         logit_rows = max(self.defaults.logit_rows, sequences)
         rows = max(chunk, sequences)
         workload = Workload(rows, sequences, logit_rows, context, architecture.experts_used, 0, self.streaming)
+        workload = replace(workload, prefetch=self.prefetch)
         measures = measure(architecture, self.footprint, workload)
         workload = replace(workload, scratch_bytes=measures.scratch, instruction_set=self.settings.instruction_set)
         draft_rows = 1 if self.settings.draft == "none" else min(rows, context, MOST_DRAFT_ROWS)

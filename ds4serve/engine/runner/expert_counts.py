@@ -58,4 +58,6 @@ class ExpertTally:
             missed_bytes=old.missed_bytes + missed_bytes,
             read_bytes=old.read_bytes + (reads.nbytes if reads else missed_bytes),
             stalled_seconds=old.stalled_seconds + (reads.stalled_seconds if reads else 0),
+            prefetches=old.prefetches + lookups.prefetches,
+            prefetches_used=old.prefetches_used + lookups.prefetches_used,
         )

@@ -85,7 +85,7 @@ def test_misses_that_ram_holds_need_no_answer_from_the_host(driver, layers, monk
             tiered.cache.ram.preload(tiered.cache.ram_cache, index, range(8))
         monkeypatch.setattr(tiered.cache.feeder, "open_step", lambda: None)  # so its thread sleeps on
         outputs, reads = tiered.step(ONE_ROW_EACH[:2])
-        assert np.array_equal(outputs, expected) and reads.in_ram == (24, 0, 0) and tiered.cache.progress() == 0
+        assert np.array_equal(outputs, expected) and reads.in_ram[:3] == (24, 0, 0) and tiered.cache.progress() == 0
 
 
 @pytest.mark.usefixtures("unnoticed_writes")

@@ -71,6 +71,21 @@ def test_chunks_beside_streams_are_shorter_only_where_that_shortens_their_wait(s
     assert plan(FLASH, 80, expert_cache=share).shared_chunk == tokens
 
 
+@pytest.mark.parametrize(
+    ("kind", "flags", "prefetches"),
+    [
+        ("cuda", {}, True),
+        ("cuda", {"prefetch": False}, False),
+        ("cuda", {"ram_gib": 60}, False),
+        ("cuda", {"ssd_streaming": True, "ram_gib": 200}, False),
+        ("cpu", {}, False),
+        ("reference", {}, False),
+    ],
+)
+def test_decode_prefetches_only_on_a_gpu_whose_model_is_pinned_whole(kind, flags, prefetches):
+    assert plan(FLASH, 80, kind, **flags).workload.prefetch == prefetches
+
+
 def test_flashs_kv_costs_6880_bytes_a_token_and_the_plan_says_so():
     made = plan(FLASH, 24)
     assert made.kv_bytes_for(1 << 20) == 6880 << 20
