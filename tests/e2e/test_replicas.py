@@ -3,12 +3,14 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import islice
 
 import httpx
 import openai
 import pytest
 
 from ds4serve.engine.request import Update
+from tests import tiny_models
 from tests.api.scripted import serve
 from tests.e2e.scripted_fleet import HANG
 from tests.e2e.servers import PATIENCE_SECONDS, eventually, replica_of, reply_of, serving
@@ -124,6 +126,22 @@ def test_a_stream_outlives_its_replica_unchanged(server, number, reason, cause, 
     assert re.search(cause, server.replicas()[int(victim)]["last_failure"])
     assert re.search(f"replica {victim} .pid {processes[victim].pid} .*({cause})", server.output)
     assert {sample.labels.get("replica") for sample in server.samples()} == {"0", "1", None}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek4", "qwen35", "flash_next", "gpt_oss", "glm"])
+def test_a_stream_of_a_model_with_state_outlives_its_replica_unchanged(family, tmp_path):
+    """The other replica rebuilds by prefill the state that the lost one had reached by decode."""
+    model = getattr(tiny_models, f"write_{family}")(tmp_path / "model.gguf", context=4096)
+    with serving(tmp_path, model, *FLAGS, "--replicas", 2) as server:
+        eventually(lambda: server.states() == ["ready", "ready"])
+        processes = {replica: server.process_of(replica) for replica in "01"}
+        with server.stream([1, 2, 3], 2000, seed=3) as stream:
+            before = list(islice(stream, 30))
+            processes[replica_of(stream)].kill()
+            resumed = reply_of([*before, *stream])
+        assert server.total("failovers_total") == 1 and resumed[-1] == 2000
+        assert resumed == reply_of(server.stream([1, 2, 3], 2000, seed=3))
 
 
 def test_structured_output_outlives_its_replica_unchanged(server):
