@@ -13,11 +13,11 @@ from ds4serve.devices.expert_cache import ExpertCache
 from ds4serve.devices.ops.base import Op, Rows
 from ds4serve.devices.ops.dense import Gather
 from ds4serve.devices.ops.sampling import SAMPLE_PARAMS, SAMPLED, Commit, Drafts, Sample, SamplerState, mask_words
+from ds4serve.engine.packed import aligned, packed_buffers, packed_bytes
 from ds4serve.models.architectures import Architecture
 from ds4serve.models.drafters.proposer import MOST_PROPOSED
 from ds4serve.models.memory import ModelMemory
 
-ALIGNMENT = 64
 MOST_SNAPSHOTS = 64
 MOST_DRAFT_ROWS = 32  # in a step with drafts, each sequence's own row included
 MOST_PROPOSING = 8  # sequences that a trained drafter guesses for at once
@@ -26,10 +26,6 @@ PROPOSAL_INPUT_BYTES = 8192
 
 def padded_sizes(most: int) -> list[int]:
     return [*(size for size in (1, 2, 4, *range(8, most, 8)) if size < most), most]
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 class StepSize(NamedTuple):
@@ -70,7 +66,7 @@ class Program:
         # One gather takes a row's token from any of these: each slot's last sampled token, what a trained drafter has
         # sampled, that drafter's inputs, and the step's own.
         records = MOST_PROPOSED * MOST_PROPOSING if self.model.proposer else 0
-        input_bytes = sum(aligned(array.nbytes) for array in blank_inputs(self.largest).values())
+        input_bytes = packed_bytes(blank_inputs(self.largest))
         sizes = (4 * sequences, records * SAMPLED.itemsize, PROPOSAL_INPUT_BYTES if records else 0, input_bytes)
         starts = list(accumulate(map(aligned, sizes), initial=0))
         self.sources = device.buffer((starts[-1] // 4,), np.int32)
@@ -98,21 +94,9 @@ class Program:
         first, stride = self.source_of(self.proposed) + index * words, MOST_PROPOSING * words
         return range(first, first + count * stride, stride)
 
-    def input_buffers(self, size: StepSize) -> dict[str, Buffer]:
-        """Views of a step's inputs.
-
-        They are contiguous at the start of `inputs`, so that one write uploads them all.
-        """
-        buffers, address = {}, self.inputs.address
-        for name, array in blank_inputs(size).items():
-            buffers[name], address = (
-                Buffer.contiguous(address, array.shape, array.dtype),
-                address + aligned(array.nbytes),
-            )
-        return buffers
-
     def ops(self, size: StepSize, longest: int, experts: ExpertCache) -> Iterator[Op]:
-        _, sources, positions, slots, firsts, saves, picks, params = self.input_buffers(size).values()
+        inputs = packed_buffers(self.inputs, blank_inputs(size))
+        _, sources, positions, slots, firsts, saves, picks, params = inputs.values()
         rows = Rows(self._tokens[: size.rows], positions, slots, firsts, self.page_table, saves, size.one_each, longest)
         drafts = Drafts(rows.tokens, self.draft_masks[: size.rows]) if size.has_drafts else None
         yield Gather(self.sources, sources, rows.tokens)

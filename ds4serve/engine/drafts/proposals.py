@@ -11,7 +11,8 @@ from ds4serve.devices.expert_cache import ExpertCache
 from ds4serve.devices.ops.base import Op, Rows
 from ds4serve.devices.ops.dense import Gather
 from ds4serve.devices.ops.sampling import SAMPLE_PARAMS, Sample
-from ds4serve.engine.program import MOST_DRAFT_ROWS, MOST_PROPOSING, Program, aligned, padded_sizes
+from ds4serve.engine.packed import PackedInputs, packed_buffers
+from ds4serve.engine.program import MOST_DRAFT_ROWS, MOST_PROPOSING, Program, padded_sizes
 from ds4serve.engine.sequence import Piece
 from ds4serve.models.drafters.proposer import Proposer, Stage
 
@@ -22,26 +23,20 @@ def proposal_sizes(proposer: Proposer | None, sequences: int, rows: int) -> tupl
     return tuple(padded_sizes(most)) if most else ()
 
 
-class Proposal:
+class Proposal(PackedInputs):
     """For up to so many sequences. It samples with their own settings and noise, so it tends to pick what they will."""
 
     def __init__(self, program: Program, sequences: int, context: int) -> None:
         assert program.model.proposer
         self._program, self._proposer, self._context = program, program.model.proposer, context
         self.sequences, self.stages = sequences, self._proposer.most_drafts
-        blanks, self._buffers, start = self._blanks(), dict[str, Buffer](), program.proposal_inputs.address
-        self.bytes = np.zeros(sum(aligned(array.nbytes) for array in blanks.values()), np.uint8)
-        self.target, self._arrays, offset = program.proposal_inputs[: len(self.bytes)], dict[str, NDArray[Any]](), 0
-        for name, blank in blanks.items():
-            self._buffers[name] = Buffer.contiguous(start + offset, (blank.size,), blank.dtype)
-            self._arrays[name] = np.ndarray(blank.shape, blank.dtype, self.bytes, offset)
-            self._arrays[name][...], offset = blank, offset + aligned(blank.nbytes)
-        self._arrays["block sources"][...] = program.source_of(self._buffers["filler"])
-        self._blank = self.bytes.copy()
+        super().__init__(program.proposal_inputs, blanks := self._blanks())
+        self._buffers = packed_buffers(self.target, {name: blank.ravel() for name, blank in blanks.items()})
 
     def fill(self, pieces: list[Piece], slot_params: NDArray[np.void]) -> int:
         """Returns how many stages must run."""
-        self.bytes[:], arrays, block_rows = self._blank, self._arrays, self._proposer.block_rows
+        self.clear()
+        arrays, block_rows = self.arrays, self._proposer.block_rows
         for index, piece in enumerate(pieces):
             slot, start, count = piece.lease.slot, piece.start, len(piece.draft.tokens)
             arrays["sources"][:count, index] = [slot, *self._program.proposed_sources(index, count - 1)]
@@ -82,13 +77,14 @@ class Proposal:
         params = np.zeros(staged.shape, SAMPLE_PARAMS)
         params["slot"] = params["forced"] = -1
         return {
+            "filler": np.array([self._proposer.filler], np.int32),
             "tokens": staged[0],
             "sources": staged,
             "positions": staged - 1,
             "slots": staged[0],
             "params": params,
-            "filler": np.array([self._proposer.filler], np.int32),
-            **{f"block {name}": block for name in ("tokens", "sources", "slots", "firsts")},
+            **{f"block {name}": block for name in ("tokens", "slots", "firsts")},
+            "block sources": block + self._program.source_of(self._program.proposal_inputs),  # which is the filler
             "block positions": block - 1,
             "picks": np.arange(block.size, dtype=np.int32).reshape(block.shape).T[: self.stages],
         }

@@ -9,7 +9,8 @@ from ds4serve.devices.device import Footprint, Workload
 from ds4serve.devices.expert_cache import CacheTable, ExpertCache, pools_of
 from ds4serve.devices.ops.base import FEW_ROWS
 from ds4serve.engine.drafts.proposals import Proposal, proposal_sizes
-from ds4serve.engine.program import Program, StepSize, aligned
+from ds4serve.engine.packed import aligned
+from ds4serve.engine.program import Program, StepSize
 from ds4serve.models.architectures import Architecture
 from ds4serve.models.memory import DryMemory, ModelMemory
 from ds4serve.weights.tensor import Tensor

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4serve.engine.program import Program, StepSize, aligned, blank_inputs
+from ds4serve.engine.packed import PackedInputs
+from ds4serve.engine.program import Program, StepSize, blank_inputs
 from ds4serve.engine.sequence import Piece
 
 
@@ -16,18 +17,12 @@ def size_of(pieces: list[Piece]) -> StepSize:
     return StepSize(rows, saves, picks, rows == len(pieces) and not saves)
 
 
-class Inputs:
-    """The host's copy of `Program.input_buffers` for one step size. A smaller step fits too, with padding."""
+class Inputs(PackedInputs):
+    """The host's copy of `Program.inputs` for one step size. A smaller step fits too, with padding."""
 
     def __init__(self, program: Program, size: StepSize) -> None:
+        super().__init__(program.inputs, blank_inputs(size))
         self.size, self._first_token, self._proposed_sources = size, program.first_token, program.proposed_sources
-        buffers, blanks = program.input_buffers(size), blank_inputs(size)
-        self.bytes = np.zeros(sum(aligned(array.nbytes) for array in blanks.values()), np.uint8)
-        self.target, self._arrays = program.inputs[: len(self.bytes)], []
-        for buffer, blank in zip(buffers.values(), blanks.values(), strict=True):
-            self._arrays.append(np.ndarray(blank.shape, blank.dtype, self.bytes, buffer.address - self.target.address))
-            self._arrays[-1][...] = blank
-        self._blank = self.bytes.copy()
 
     def holds(self, size: StepSize) -> bool:
         own = self.size
@@ -41,7 +36,7 @@ class Inputs:
 
     def fill(self, pieces: list[Piece], slot_params: NDArray[np.void]) -> None:
         """It runs before every step of a stream, so it builds plain lists and touches each array once."""
-        self.bytes[:] = self._blank
+        self.clear()
         columns: list[list[int]] = [[] for _ in range(8)]
         tokens, sources, positions, slots, firsts, saves, picks, picked_slots = columns
         forced, proposals = [], 0  # the first holds (pick, token, top_logprobs)
@@ -65,10 +60,10 @@ class Inputs:
                 forced.append((len(picks), 0, -1))
             picks += range(row_of_zero + stop - 1 - len(draft.tokens), row_of_zero + stop)
             picked_slots += [lease.slot] * (len(picks) - len(picked_slots))
-        for array, values in zip(self._arrays, columns[:-1], strict=False):
+        for array, values in zip(self.arrays.values(), columns[:-1], strict=False):
             if values:
                 array.reshape(-1)[: len(values)] = values
-        params = slot_params.take(picked_slots, out=self._arrays[-1][: len(picks)], mode="clip")
+        params = slot_params.take(picked_slots, out=self.arrays["params"][: len(picks)], mode="clip")
         params["position"] = [positions[row] + 1 for row in picks]
         if self.size.has_drafts:
             params["drafted"] = [position - first for position, first in zip(positions, firsts, strict=True)]
