@@ -39,7 +39,7 @@ def test_batch_mates_padding_and_stale_memory_change_nothing(start, model, alone
         model = runner._program.model
         for buffer in (model._residual.state(96), model._residual.block_output(96), model.exact(96), model.logits):
             engine.spy.write(buffer, np.full(buffer.shape, np.nan, np.float32))
-        for buffer in (model._blocks[0][1]._projected(96), model.x(96)):
+        for buffer in (model._layers._blocks[0][1]._projected(96), model.x(96)):
             engine.spy.write(buffer, np.full(buffer.shape, np.nan, np.float32))
 
     engine.spy.before["write"] = poison

@@ -11,11 +11,11 @@ from ds4serve.devices.ops.base import Op, Rows
 from ds4serve.devices.ops.dense import Embed, Matmul, Norm
 from ds4serve.devices.ops.drafting import SumParts, WindowStore
 from ds4serve.devices.ops.hyper import STREAMS
-from ds4serve.devices.ops.latent import MOST_BLOCK_ROWS
+from ds4serve.devices.ops.latent import MOST_BLOCK_ROWS, LatentLayer
 from ds4serve.models.blocks.compressed_attention import CompressedAttention
 from ds4serve.models.blocks.residual import HyperConnections
-from ds4serve.models.builder import Block, Builder, Flow
-from ds4serve.models.decoder import Decoder
+from ds4serve.models.builder import Block, Builder
+from ds4serve.models.decoder import Decoder, Layers
 from ds4serve.models.drafters.proposer import MOST_PROPOSED, Stage
 
 HEADROOM = 16  # the features aren't normed, and could overflow an fp16 operand
@@ -35,15 +35,15 @@ class DSpark:
         count = len(listed) if isinstance(listed := keys.get("dspark.target_layers"), list) else 1
         self._taps = keys.integers("dspark.target_layers", max(count, 1), below=model.layers + 1)
 
-        self._blocks, self._windows, kv_tensors = [], [], []
-        for index in range(keys.layers):
-            b.layer = index
+        self._windows, kv_tensors = list[LatentLayer](), []
+
+        def noting_its_window(index: int) -> tuple[Block, Block]:
             attention, ffn = layer(index, self.block_rows)
-            self._blocks += [(self._residual.reader("attn"), attention), (self._residual.reader("ffn"), ffn)]
             self._windows.append(attention.layer)
             kv_tensors.append(b.tensor("attn_kv", attention.layer.window.shape[2], b.width))
-        b.layer = None
-        self._read_output, features = self._residual.reader("output"), len(self._taps) * b.width
+            return attention, ffn
+
+        self._layers, features = Layers(b, self._residual, noting_its_window), len(self._taps) * b.width
         self._fuse, self._fused_norm = b.matrix(features, {"fc": b.width}), b.norm("enc.output_norm", b.width)
         self._to_kv, rank = b.device.matrix(*kv_tensors), keys.width("dspark.markov_rank")
         self._previous = b.device.embedding(b.tensor("markov_w1", b.vocabulary, rank))
@@ -70,21 +70,12 @@ class DSpark:
 
     def propose(self, stage: Stage) -> Iterator[Op]:
         if stage.index == 0:
-            yield from self._run_block(stage)
+            yield Embed(self._model.embedding, stage.block.tokens, self._residual.state(stage.block.count))
+            yield from self._layers.ops(stage.block, stage.experts)
+            yield from self._model.head(stage.block, stage.picks)
         lowered = self._lowered(stage.rows.count)
         yield Embed(self._previous, stage.rows.tokens, lowered)
         yield Matmul(self._pairs, lowered, self.logits(stage), add=True)
 
     def logits(self, stage: Stage) -> Buffer:
         return self._model.logits[stage.index * stage.rows.count : (stage.index + 1) * stage.rows.count]
-
-    def _run_block(self, stage: Stage) -> Iterator[Op]:
-        rows, n, model = stage.block, stage.block.count, self._model
-        x, exact, out = model.x(n), model.exact(n), self._residual.block_output(n)
-        yield Embed(model.embedding, rows.tokens, self._residual.state(n))
-        for read, block in self._blocks:
-            flow = Flow(rows, stage.experts, x, exact if block.needs_exact else None, out)
-            yield from read(rows, x, flow.exact)
-            yield from block.ops(flow)
-        yield from self._read_output(rows, x, None)
-        yield from model.head(rows, stage.picks)
