@@ -11,7 +11,7 @@ from ds4serve.api.jobs.defaults import Defaults
 from ds4serve.cli.flags import add_settings, read_settings
 from ds4serve.cli.model import add_model, open_model
 from ds4serve.cluster.ray.environment import configure_embedded_ray, configure_joined_ray
-from ds4serve.engine.drafts.files import with_local_draft
+from ds4serve.engine.drafts.files import architecture_for, with_local_draft
 from ds4serve.engine.plan.hardware import hardware_of
 from ds4serve.engine.plan.host import Host
 from ds4serve.engine.plan.machine import Share, preview
@@ -39,7 +39,9 @@ def run(arguments: argparse.Namespace) -> None:
             log.warning(f"warning: anyone who can reach {settings.host} can use this server; set --api-key")
         file = open_model(arguments, lambda headers: _forecast(headers, settings))
         settings = with_local_draft(file, settings)
-        if not settings.ray_address:  # another cluster's machines aren't known here
+        if settings.ray_address:  # that cluster's machines aren't known here, so only the headers are checked
+            architecture_for(file, settings)
+        else:
             preview(file, settings, share=_share(settings))  # what can't fit is refused before Ray starts
         name = settings.served_model_name or file.name
         url = _url_of(listener)

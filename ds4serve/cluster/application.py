@@ -33,7 +33,7 @@ from ds4serve.cluster.replica.placement import Placement
 from ds4serve.cluster.replica.pod import pod_replica
 from ds4serve.cluster.replica.replica import Replica
 from ds4serve.devices.backends import choose
-from ds4serve.engine.drafts.files import with_local_draft
+from ds4serve.engine.drafts.files import architecture_for, with_local_draft
 from ds4serve.errors import UserError
 from ds4serve.models.architectures import Architecture
 from ds4serve.settings import Settings
@@ -84,6 +84,8 @@ def build(arguments: BuilderSettings) -> serve.Application:
     path = resolve(arguments.model, check=_check).absolute()
     _check(file := ModelFile.open(path))
     settings = with_local_draft(file, settings)
+    if settings.draft_file:
+        architecture_for(file, settings)
     if settings.chat_template_file:
         chat_renderer(file, Tokenizer.of(file), settings)
     print(*Defaults.of(file, settings).lines, sep="\n", flush=True)

@@ -83,6 +83,13 @@ def test_a_drafter_on_the_hub_is_fetched_only_if_it_fits(hub, tiny_deepseek4, tm
     assert len(list(tmp_path.rglob("dspark-other.gguf"))) == 1
 
 
+def test_a_fault_of_the_model_is_not_blamed_on_its_drafter(tmp_path):
+    model = tiny_models.write_qwen35(tmp_path / "m.gguf", mtp=True, edit=lambda all: all.pop("output_norm.weight"))
+    for draft in ("auto", model):
+        with pytest.raises(UserError, match=r"^(?!--draft).*output_norm.weight is missing"):
+            drafter_of(model, draft)
+
+
 def test_the_plan_counts_a_drafters_experts_and_file(tiny_deepseek4, tmp_path):
     draft = tiny_models.write_dspark(tmp_path / "draft.gguf", expert_types=((QuantType.Q2_K, QuantType.Q2_K),))
     plain, drafting = (
