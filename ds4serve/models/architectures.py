@@ -9,7 +9,7 @@ from ds4serve.models.decoder import Decoder
 from ds4serve.models.drafters.files import dspark_header, mtp_header
 from ds4serve.models.drafters.proposer import Proposer
 from ds4serve.models.families.deepseek4 import deepseek4, dspark
-from ds4serve.models.families.glm5 import glm5
+from ds4serve.models.families.glm5 import glm5, glm5_mtp
 from ds4serve.models.families.gpt_oss import gpt_oss
 from ds4serve.models.families.granite import granite
 from ds4serve.models.families.mixtral import mixtral
@@ -33,6 +33,7 @@ FAMILIES: dict[str, tuple[Callable[[Builder], Decoder], int]] = {
 # The families that have a trained drafter: how its file is read, and how it is built.
 DRAFTERS: dict[str, tuple[Callable[[ModelFile, ModelFile], HeaderReader], Callable[[Builder, Decoder], Proposer]]] = {
     "deepseek4": (dspark_header, dspark),
+    "glm5-next": (mtp_header, glm5_mtp),
     "qwen35moe": (mtp_header, qwen35_mtp),
     "qwen4exp": (mtp_header, flash_next_mtp),
 }

@@ -65,7 +65,7 @@ def synthetic_drafter(
     model = synthetic_model(shape, layers, experts, full_gain)
     if isinstance(model, DeepSeek4):
         return DSpark(model).metadata(), list(DSpark(model).tensors())
-    if not isinstance(model, Qwen35):
+    if not isinstance(model, Qwen35 | Glm5):
         raise UserError(f"{shape} has no trained drafter")
     model = replace(model, mtp=True)
     return model.metadata(), [tensor for tensor in model.tensors() if tensor.name.startswith(f"blk.{model.layers}.")]

@@ -43,12 +43,25 @@ class Glm5(Transformer):
     query_rank: int = 1536
     indexer_heads: int = 32
     indexer_top_k: int = 2048  # in tokens
+    mtp: bool = False  # a block for multi-token prediction follows the layers
+
+    def tensors(self) -> Iterator[NewTensor]:
+        yield from super().tensors()
+        if self.mtp:
+            draws = Draws(self.seed)
+            yield from self._layer(draws, self.layers)
+            block = Layer(draws, f"blk.{self.layers}.nextn.", self.matrix_type)
+            yield block.matrix("eh_proj", self.width, 2 * self.width)
+            yield from (block.norm(name, self.width) for name in ("enorm", "hnorm"))
+            yield block.vector("shared_head_norm.weight", self.width, 0, 2 / self.width**0.5)  # as the model's own
 
     def _own_keys(self) -> dict[str, Any]:
+        blocks = self.layers + self.mtp
         return {
+            **({"block_count": blocks, "nextn_predict_layers": 1} if self.mtp else {}),
             "feed_forward_length": self.dense_width,
             "leading_dense_block_count": self._dense_layers,
-            "attention.head_count_kv": [int(self._attends(layer)) for layer in range(self.layers)],
+            "attention.head_count_kv": [int(self._attends(layer)) for layer in range(blocks)],
             "attention.layer_norm_rms_epsilon": 1e-5,
             "attention.layer_norm_epsilon": 1e-6,
             "attention.q_lora_rank": self.query_rank,
@@ -71,7 +84,7 @@ class Glm5(Transformer):
             "expert_gating_func": 2,
             "expert_weights_scale": 2.5,
             "expert_weights_norm": True,
-            "swiglu_clamp_exp": [10.0] * self.layers,
+            "swiglu_clamp_exp": [10.0] * blocks,
         }
 
     def _vocabulary(self) -> Vocabulary:
@@ -82,15 +95,16 @@ class Glm5(Transformer):
         return min(self.dense_layers, self.layers - 1)
 
     def _attends(self, layer: int) -> bool:
-        return (layer + 1) % self.attention_interval == 0
+        return (layer + 1) % self.attention_interval == 0 or layer == self.layers
 
     def _layer(self, draws: Draws, layer: int) -> Iterator[NewTensor]:
         block = Layer(draws, f"blk.{layer}.", self.matrix_type)
         for user in ("attn", "ffn"):
             outputs, spread = _STREAMS * (_STREAMS + 2), 0.3 * self.full_gain
-            yield block.matrix(f"hc_{user}_fn", outputs, _STREAMS * self.width, kind=QuantType.F32)
-            yield block.vector(f"hc_{user}_base.weight", outputs, 0, 2 * spread)
-            yield block.vector(f"hc_{user}_scale.weight", 3, 0.3 + 2 * spread, spread)
+            if layer < self.layers:
+                yield block.matrix(f"hc_{user}_fn", outputs, _STREAMS * self.width, kind=QuantType.F32)
+                yield block.vector(f"hc_{user}_base.weight", outputs, 0, 2 * spread)
+                yield block.vector(f"hc_{user}_scale.weight", 3, 0.3 + 2 * spread, spread)
             yield block.norm(f"{user}_norm", self.width)
         yield from self._mla(block) if self._attends(layer) else self._delta_rule(block)
         if layer < self._dense_layers:

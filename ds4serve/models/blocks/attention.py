@@ -8,7 +8,7 @@ from ds4serve.devices.ops.attention import HEAD_DIMS, Attention, KvCache, RopeSt
 from ds4serve.devices.ops.base import Op, Rows
 from ds4serve.devices.ops.dense import Matmul
 from ds4serve.models.blocks import rope
-from ds4serve.models.blocks.indexer import BlockIndexer
+from ds4serve.models.blocks.indexer import BlockIndexer, TrialKeys
 from ds4serve.models.builder import Builder, Flow
 
 
@@ -98,11 +98,7 @@ class GroupedQueryAttention:
         yield from [self._indexer.store(rows, for_indexer)] if self._indexer else ()
         yield RopeStore(qkv, self._frequencies, self._cache, rows, self._split, *self._norms)
 
-    def on_trial(self, b: Builder) -> "GroupedQueryAttention":
-        """The same block for guessed tokens, which mustn't change what it keeps in slots. Run `begin_trial` first."""
+    def on_trial(self, b: Builder) -> tuple["GroupedQueryAttention", TrialKeys | None]:
         other = copy(self)
-        other._indexer = self._indexer and self._indexer.on_trial(b)
-        return other
-
-    def begin_trial(self, rows: Rows) -> list[Op]:
-        return [self._indexer.begin_trial(rows)] if self._indexer else []
+        other._indexer, trial = self._indexer.on_trial(b) if self._indexer else (None, None)
+        return other, trial

@@ -3,6 +3,7 @@
 A block of four tokens has one small key, the mean of theirs. A token attends to the blocks whose keys match it best.
 """
 
+import math
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
@@ -15,6 +16,18 @@ from ds4serve.devices.ops.base import Op, Rows
 from ds4serve.devices.ops.drafting import SumParts
 from ds4serve.devices.ops.latent import Compress, Compressor, Index, Rounding
 from ds4serve.models.builder import Builder
+
+
+class TrialKeys:
+    """An indexer's keys for guessed tokens, which would overwrite those of the unfinished block in its own ring."""
+
+    def __init__(self, b: Builder, kept: Compressor) -> None:
+        self._kept, self.keys = kept.carried, replace(kept, carried=b.per_sequence(*kept.carried.shape[1:]))
+
+    def begin(self, rows: Rows) -> Op:
+        """Copies every running sequence's ring."""
+        shape = (len(rows.page_table), math.prod(self._kept.shape[1:]))
+        return SumParts(replace(self._kept, shape=shape), replace(self.keys.carried, shape=shape))
 
 
 class BlockIndexer:
@@ -33,7 +46,7 @@ class BlockIndexer:
         state = b.per_sequence(SPARSE_BLOCK, dim), b.per_page(b.page_tokens // SPARSE_BLOCK, dim)
         key_norm, self._query_norm = b.norm("indexer.k_norm", dim), b.norm("indexer.q_norm", dim)
         self._keys = Compressor(SPARSE_BLOCK, False, None, key_norm, frequencies, Rounding.NONE, *state, split=True)
-        self.chosen, self._kept = b.activation("chosen", blocks, np.int32), self._keys.carried
+        self.chosen = b.activation("chosen", blocks, np.int32)
 
     def ops(self, rows: Rows, projected: Buffer) -> Iterator[Op]:
         """Fills `chosen`, from x times `tensors`."""
@@ -44,13 +57,7 @@ class BlockIndexer:
     def store(self, rows: Rows, projected: Buffer) -> Op:
         return Compress(self._keys, projected.columns(0, self._keys.width), rows)
 
-    def on_trial(self, b: Builder) -> "BlockIndexer":
-        """The same indexer with a ring of its own, since guesses would overwrite keys of the unfinished block."""
-        other = copy(self)
-        other._keys = replace(self._keys, carried=b.per_sequence(*self._kept.shape[1:]))
-        return other
-
-    def begin_trial(self, rows: Rows) -> Op:
-        """Copies every running sequence's ring to that one."""
-        shape = (len(rows.page_table), SPARSE_BLOCK * self._keys.width)
-        return SumParts(replace(self._kept, shape=shape), replace(self._keys.carried, shape=shape))
+    def on_trial(self, b: Builder) -> tuple["BlockIndexer", TrialKeys]:
+        other, trial = copy(self), TrialKeys(b, self._keys)
+        other._keys = trial.keys
+        return other, trial

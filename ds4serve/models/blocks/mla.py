@@ -5,14 +5,17 @@ instead, and the value's to the result, so that all heads attend to the latents 
 """
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
 
+from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.ops.attention import LATENT_DIM, SPARSE_BLOCK, Attention, KvCache
-from ds4serve.devices.ops.base import Op
+from ds4serve.devices.ops.base import Op, Rows
 from ds4serve.devices.ops.dense import Matmul, Norm, RmsNorm
 from ds4serve.devices.ops.latent import Compress, Compressor, Index, Rounding
+from ds4serve.models.blocks.indexer import TrialKeys
 from ds4serve.models.builder import Builder, Flow
 
 INDEX_DIM = 128
@@ -85,3 +88,17 @@ class SparseMla:
         yield Attention(self._queries(n), self._cache, self._scale, self._attended(n), rows, chosen=chosen)
         yield Matmul(self._value_maps, self._attended(n), self._values(n))
         yield Matmul(self._output, self._values(n), flow.out, flow.scale, flow.add)
+
+    def store(self, rows: Rows, x: Buffer) -> Iterator[Op]:
+        """Caches what `ops` would, and attends to nothing."""
+        projected = self._projected(rows.count)
+        _, latent, for_index_keys, _ = projected.split(*self._widths)
+        yield Matmul(self._down, x, projected)
+        yield Compress(self._latents, latent, rows)
+        yield Compress(self._index_keys, for_index_keys, rows)
+
+    def on_trial(self, b: Builder) -> tuple["SparseMla", TrialKeys]:
+        """The latents' ring needs no copy, as a token reads only its own row of it."""
+        other, trial = copy(self), TrialKeys(b, self._index_keys)
+        other._index_keys = trial.keys
+        return other, trial

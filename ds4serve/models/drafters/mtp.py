@@ -6,27 +6,36 @@ depends only on the tokens so far, as a shared page requires. For further drafts
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Protocol
 
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.ops.base import Op, Rows
 from ds4serve.devices.ops.dense import Embed, Gather, Matmul, Norm, RmsNorm
 from ds4serve.devices.ops.drafting import Delay, SumParts
-from ds4serve.models.blocks.attention import GroupedQueryAttention
+from ds4serve.models.blocks.indexer import TrialKeys
 from ds4serve.models.blocks.residual import Residual
 from ds4serve.models.builder import Block, Builder, Flow
 from ds4serve.models.decoder import Decoder
 from ds4serve.models.drafters.proposer import Stage
 
 
+class MtpAttention(Protocol):
+    def store(self, rows: Rows, x: Buffer) -> Iterable[Op]:
+        """Caches the rows, and attends to nothing."""
+
+    def on_trial(self, b: Builder) -> tuple[Block, TrialKeys | None]:
+        """The same block for guessed tokens, which mustn't change what it keeps in slots."""
+
+
 class Mtp:
     name, most_drafts, block_rows, filler = "MTP", 4, 0, 0
 
     def __init__(
-        self, b: Builder, model: Decoder, residual: Residual, attention: GroupedQueryAttention, ffn: Block, streams: int
+        self, b: Builder, model: Decoder, residual: Residual, attention: MtpAttention, ffn: Block, streams: int
     ) -> None:
         """A plain residual's hidden state is taken after the last norm. One of several streams is taken as it is."""
         width, self._model, self._residual, self._ffn = b.width, model, residual, ffn
-        self._attention, self._guessing = attention, attention.on_trial(b)
+        self._attention, (self._guessing, self._trial) = attention, attention.on_trial(b)
         self._read_attention, self._read_ffn, self._read_output = map(residual.reader, ("attn", "ffn", "output"))
         own_table, own_head = (b.has(f"nextn.{name}") for name in ("embed_tokens", "shared_head_head"))
         self._table = (
@@ -56,7 +65,7 @@ class Mtp:
         x, exact, hidden = self._model.x(n), self._model.exact(n), self._hidden(n)
         if stage.index == 0:
             yield Gather(replace(self._latest, shape=(len(self._latest), hidden.shape[1])), rows.slots, hidden)
-            yield from self._guessing.begin_trial(rows)
+            yield from [self._trial.begin(rows)] if self._trial else ()
         flow = Flow(rows, stage.experts, x, exact, residual.block_output(n), residual.scale, residual.adds)
         yield from self._enter(rows, hidden)
         yield from self._guessing.ops(flow)

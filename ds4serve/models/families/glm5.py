@@ -10,9 +10,10 @@ from ds4serve.models.blocks.delta_rule import KimiDeltaAttention
 from ds4serve.models.blocks.mla import SparseMla
 from ds4serve.models.blocks.mlp import ClampedMlp
 from ds4serve.models.blocks.moe import Moe, shared_expert
-from ds4serve.models.blocks.residual import HyperConnections
+from ds4serve.models.blocks.residual import HyperConnections, PlainResidual
 from ds4serve.models.builder import Block, Builder
 from ds4serve.models.decoder import Decoder
+from ds4serve.models.drafters.mtp import Mtp
 from ds4serve.weights.file import ModelFile
 from ds4serve.weights.tensor import Derived, Tensor
 
@@ -51,18 +52,28 @@ def glm5(b: Builder) -> Decoder:
         all(own >= bool(mla) for own, mla in zip(indexes, attends, strict=True)), "layers can't share an indexer"
     )
     dense = keys.integer("leading_dense_block_count", 0, least=0, most=keys.layers - 1)
-    width, scale = keys.width("expert_feed_forward_length"), keys.number("expert_weights_scale")
-    shared_width, limits = width * keys.integer("expert_shared_count", 1), keys.per_layer("swiglu_clamp_exp")
-    shared_limits = keys.per_layer("swiglu_clamp_shexp", limits)  # the dense layers' too
 
     def layer(i: int) -> tuple[Block, Block]:
-        mixer = SparseMla(b) if attends[i] else KimiDeltaAttention(b)
-        if i < dense:
-            return mixer, ClampedMlp(b, keys.width("feed_forward_length"), shared_limits[i])
-        shared = shared_expert(b, shared_width, shared_limits[i] or math.inf)
-        return mixer, Moe(b, width, Scoring.SIGMOID, scale, "biased score", limits[i] or math.inf, shared)
+        return SparseMla(b) if attends[i] else KimiDeltaAttention(b), _ffn(b, i, is_dense=i < dense)
 
     return Decoder(b, HyperConnections(b, mean_output=True), layer, may_tie=False)
+
+
+def glm5_mtp(b: Builder, model: Decoder) -> Mtp:
+    """It has no hyper-connections, and is clamped as the last layer is."""
+    b.keys.translate(_from_ds4)
+    b.layer = b.keys.layers
+    return Mtp(b, model, PlainResidual(b), SparseMla(b), _ffn(b, -1, is_dense=False), streams=1)
+
+
+def _ffn(b: Builder, i: int, is_dense: bool) -> Block:
+    keys, limits = b.keys, b.keys.per_layer("swiglu_clamp_exp")
+    shared_limit = keys.per_layer("swiglu_clamp_shexp", limits)[i]
+    if is_dense:
+        return ClampedMlp(b, keys.width("feed_forward_length"), shared_limit)
+    width, scale = keys.width("expert_feed_forward_length"), keys.number("expert_weights_scale")
+    shared = shared_expert(b, width * keys.integer("expert_shared_count", 1), shared_limit or math.inf)
+    return Moe(b, width, Scoring.SIGMOID, scale, "biased score", limits[i] or math.inf, shared)
 
 
 def _from_ds4(file: ModelFile) -> ModelFile:

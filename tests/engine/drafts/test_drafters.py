@@ -66,6 +66,13 @@ def test_every_dialect_of_dspark_gives_the_same_logits(start, small_deepseek4, t
 
 
 @slow_on_the_reference
+def test_glms_block_is_read_in_ds4s_dialect_too(start, tmp_path):
+    models = (tiny_models.write_glm(tmp_path / f"{each}.gguf", dialect=each, mtp=True) for each in ("llama.cpp", "ds4"))
+    first, other = (first_proposals(start(model, graph=False), [tokens(5, 1)]) for model in models)
+    assert np.abs(first - other).max() < 0.02  # the decays differ in their last bits, as ds4 stores logarithms
+
+
+@slow_on_the_reference
 def test_right_and_wrong_proposals_change_nothing_with_misses_and_preemption(start, case):
     (_, model, draft), requests = case, [*(ask(tokens(length, length), 200) for length in (118, 121)), *REQUESTS[1:]]
     plain = start(model, draft="none", ctx=140)

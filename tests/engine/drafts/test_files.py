@@ -101,6 +101,6 @@ def test_the_plan_counts_a_drafters_experts_and_file(tiny_deepseek4, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", ["deepseek-v4-flash", "qwen3.6-35b-a3b", "qwen3.8-flash-next"])
+@pytest.mark.parametrize("shape", ["deepseek-v4-flash", "qwen3.6-35b-a3b", "qwen3.8-flash-next", "glm-5.3-flash"])
 def test_each_synthetic_drafter_fits_its_shape(shape, tmp_path):
     assert Architecture(synthetic_headers(shape, 4), unwritten(tmp_path, *synthetic_drafter(shape, 4))).proposer

@@ -12,7 +12,7 @@ COLUMNS = slice(None, None, 8)  # of the logits that are kept
 LENGTHS = (1, 42, 131)  # of prompts: the last two make the indexer prune, and the last fills DSpark's window
 # With these seeds, no router or indexer meets a tie or a near one. llama.cpp breaks ties in its own way, and rounding
 # to float16 flips near ones; either would make the logits jump.
-_SEEDS = {"qwen35": (10, 1, 8), "flash-next": (10, 1, 8), "dspark": (10, 1, 19)}
+_SEEDS = {"qwen35": (10, 1, 8), "flash-next": (10, 1, 8), "glm": (10, 6, 6), "dspark": (10, 1, 19)}
 # With weights in F32, llama.cpp rounds no activation.
 _SMALL = {"floats": QuantType.F32, "experts": 8, "expert_width": 64}
 _TYPES = ((QuantType.Q8_0, QuantType.Q8_0),)
@@ -24,7 +24,7 @@ def write_case(name, folder):
     if name == "dspark":
         tiny_models.write_deepseek4(path, dialect="llama.cpp", expert_types=_TYPES, **_SMALL)
         return path, tiny_models.write_dspark(folder / "draft.gguf", dialect="llama.cpp", expert_types=_TYPES, **_SMALL)
-    write = {"qwen35": tiny_models.write_qwen35, "flash-next": tiny_models.write_flash_next}[name]
+    write = getattr(tiny_models, f"write_{name.replace('-', '_')}")
     return write(path, mtp=True, expert_types=_TYPES, edit=_widen_bfloat16, **_SMALL), path
 
 
@@ -34,7 +34,7 @@ def _widen_bfloat16(tensors):
             tensors[name] = tiny_models.with_values(tensor, tiny_models.values_of(tensor))
 
 
-CASES = {"qwen35": 4, "flash-next": 4, "dspark": 5}  # and their numbers of drafts
+CASES = {"qwen35": 4, "flash-next": 4, "glm": 4, "dspark": 5}  # and their numbers of drafts
 
 
 def prompts_of(name):
