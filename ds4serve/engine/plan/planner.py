@@ -32,6 +32,7 @@ from ds4serve.settings.engine import EngineSettings, ExpertBudget
 from ds4serve.settings.values import Budget
 
 LONG_CONTEXT = 131072  # what agents expect; experts give way for this much KV
+SHORT_CONTEXT = 32768  # the least that they can work with
 SHORTEST_CHUNK = 32
 FEWEST_SNAPSHOTS = 4
 FEWEST_SPARE_SLOTS, MOST_SPARE_SLOTS = 3, 8  # a model with state in slots verifies so many drafts in a step
@@ -373,10 +374,13 @@ class _Planner:
         if self.settings.kv_cache is not None:
             return least
         # Enough for every sequence at full length, but no more than one long context unless the model's is longer.
-        full, long = (-(-tokens // bare.kv.page_tokens) for tokens in (self.context, LONG_CONTEXT))
+        contexts = (self.context, LONG_CONTEXT, min(self.context, SHORT_CONTEXT))
+        full, long, short = (-(-tokens // bare.kv.page_tokens) for tokens in contexts)
         wanted = min(full * bare.kv.sequences, max(full, long))
         # While experts are short of room, every page costs speed.
         contested = max(room // 24, min(long * page_bytes, room // 4))
+        if short * page_bytes <= room // 2:
+            contested = max(contested, short * page_bytes)
         return max(least, min(wanted, max(contested, room - self.wanted_expert_bytes) // page_bytes))
 
     def _no_room(self, bare: Plan, kv_bytes: int) -> UserError:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds4serve.bench.synthetic import synthetic_model
+from ds4serve.bench.synthetic import synthetic_headers, synthetic_model
 from ds4serve.devices.backends import footprint
 from ds4serve.devices.cuda.driver.card import CONTEXT_BYTES
 from ds4serve.devices.ops.dense import Embedding
@@ -64,6 +64,12 @@ def test_an_80_gb_card_gives_most_of_its_memory_to_flashs_experts():
 def test_smaller_and_larger_cards_offer_at_least_128k_of_context(gib):
     made = plan(FLASH, gib)
     assert made.context >= 131072 and made.expert_bytes > 4 * GIB
+
+
+@pytest.mark.parametrize(("shape", "gb"), [("qwen3.6-35b-a3b", 8), ("qwen3.8-flash-next", 16)])
+def test_a_small_card_offers_32k_of_context_and_keeps_most_of_its_room_for_experts(shape, gb):
+    made = preview(synthetic_headers(shape), EngineSettings(), gb * 10**9, 128 * GIB)
+    assert made.context >= 32768 and made.expert_bytes > 2 * made.kv_bytes
 
 
 @pytest.mark.parametrize(("share", "tokens"), [("80%", 1024), ("53.5%", 4096), ("0", 4096)])
