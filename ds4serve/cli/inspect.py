@@ -14,12 +14,12 @@ from ds4serve.cli.flags import add_settings, read_settings, size
 from ds4serve.cli.model import add_model, model_of
 from ds4serve.cli.table import table
 from ds4serve.devices.cuda.driver.card import Abilities
+from ds4serve.engine.drafts.files import architecture_for
 from ds4serve.engine.plan.hardware import CARDS, CardModel, card_named, hardware_of
 from ds4serve.engine.plan.machine import preview
 from ds4serve.engine.plan.sizes import GIB
 from ds4serve.engine.plan.speed import SpeedEstimate
 from ds4serve.errors import UserError
-from ds4serve.models.architectures import Architecture
 from ds4serve.settings import Budget, EngineSettings
 from ds4serve.weights.file import ModelFile
 from ds4serve.weights.progress import size_text
@@ -59,15 +59,15 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{file.name} ({file.architecture}, {size_text(file.size_bytes)}{shards}): {file.path}\n")
     print(_tensor_table(file.tensors.values()), end="\n\n")
 
-    architecture = Architecture(file)  # after the table, which helps with an unsupported file too
+    architecture = architecture_for(file, settings)  # after the table, which helps with an unsupported file too
     check_tokenizer(file)
     print(
-        f"{len(architecture.experts)} layers, {architecture.experts_used} of {architecture.experts[0].count} experts "
+        f"{architecture.layers} layers, {architecture.experts_used} of {architecture.experts[0].count} experts "
         f"per token, vocabulary {architecture.vocabulary:,}, context {architecture.context:,}\n"
     )
     card, (vram_bytes, abilities) = arguments.gpu, _other_card(arguments)
     plan = preview(file, settings, vram_bytes, arguments.ram, card=abilities)
-    print(*plan.lines(), sep="\n")
+    print(*plan.lines(), *architecture.notes, sep="\n")
     if plan.machine.kind != "reference":
         hardware = hardware_of(plan, card, vram_bytes)
         hardware = replace(

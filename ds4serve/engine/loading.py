@@ -27,8 +27,6 @@ def load(
     """Returns the runner, which `opened` will close, and the notes and warnings to print after the plan."""
     architecture.check_indices()
     machine, notes = this_machine(kind, architecture.stored, settings, share), [*architecture.notes]
-    if architecture.proposer and architecture.draft:
-        notes.insert(0, f"Drafts: n-grams, and {architecture.proposer.name} from {architecture.draft.path}")
 
     def attempt(plan: Plan) -> Runner:
         runner, said = _load(file, architecture, settings, plan, opened)

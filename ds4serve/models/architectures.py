@@ -52,13 +52,15 @@ class Architecture:
         self.context = self._keys.integer("context_length", most=2**31 - 1)  # that the model was trained for
         model = self._family(b := Builder(self._keys, ModelMemory(dry, dry.pages, dry.slots), self.page_tokens))
         self.vocabulary, self.experts, self._indices = b.vocabulary, b.experts, b.indices
-        self.experts_used = self._keys.integer("expert_used_count")
+        self.layers, self.experts_used = model.layers, self._keys.integer("expert_used_count")
         skipped = self._keys.finish()
         if draft is file:
             skipped.pop("draft layers", None)
         self.notes = [f"Skipped tensors: {count:,} of {kind}" for kind, count in skipped.items()]
         self.file, self.draft = file, draft
         self.proposer = self._check_drafter(b, model, file, draft) if draft else None
+        if self.proposer and draft:
+            self.notes.insert(0, f"Drafts: n-grams, and {self.proposer.name} from {draft.path}")
 
     @property
     def stored(self) -> ModelFile:

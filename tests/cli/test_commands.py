@@ -67,6 +67,13 @@ def test_inspect_counts_tensors_as_the_gguf_package_does(output_of, tiny_deepsee
         assert rows[kind.name] == [str(len(sizes)), f"{sum(sizes):,}"]
 
 
+def test_inspect_counts_dense_layers_too_and_says_whether_the_mtp_block_drafts(output_of, tmp_path):
+    path = tiny_models.write_glm(tmp_path / "model.gguf", mtp=True)
+    drafting, plain = (output_of("inspect", path, "--draft", draft, "--vram", "8GiB") for draft in ("auto", "none"))
+    assert "\n3 layers," in drafting and "and MTP from" in drafting and "Skipped" not in drafting
+    assert "\n3 layers," in plain and "of draft layers" in plain and "MTP" not in plain
+
+
 def test_inspect_plans_for_a_named_card(output_of, error_of, tiny_deepseek4):
     text = output_of("inspect", tiny_deepseek4, "--vram", "24GiB", "--ram", "64GiB", "--expert-cache", "50%")
     assert all(part in text for part in ("VRAM: ", "32 of 64 experts", "128k", "1M"))

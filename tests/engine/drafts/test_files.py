@@ -29,7 +29,9 @@ def test_auto_takes_a_models_own_block_and_a_file_may_bring_one(tmp_path):
     block = tiny_models.write_qwen35(tmp_path / "mtp.gguf", mtp=True, edit=only_the_block)
     assert [drafter_of(with_block, word) for word in ("auto", "ngram", "None")] == ["MTP", None, None]
     assert [drafter_of(without, draft) for draft in ("auto", block, with_block)] == [None, "MTP", "MTP"]
-    assert architecture_for(ModelFile.open(with_block), EngineSettings()).notes == []
+    assert architecture_for(ModelFile.open(with_block), EngineSettings()).notes == [
+        f"Drafts: n-grams, and MTP from {with_block}"
+    ]
 
 
 def test_a_model_whose_own_block_is_unusable_loads_without_it(tmp_path):
