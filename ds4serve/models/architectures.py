@@ -6,7 +6,7 @@ from dataclasses import replace
 from ds4serve.errors import UserError
 from ds4serve.models.builder import Builder
 from ds4serve.models.decoder import Decoder
-from ds4serve.models.drafters.files import dspark_header, mtp_header
+from ds4serve.models.drafters.files import dspark_header, is_only_a_drafter, mtp_header
 from ds4serve.models.drafters.proposer import Proposer
 from ds4serve.models.families.deepseek4 import deepseek4, dspark
 from ds4serve.models.families.glm5 import glm5, glm5_mtp
@@ -44,6 +44,8 @@ class Architecture:
 
     def __init__(self, file: ModelFile, draft: ModelFile | None = None) -> None:
         """`draft` holds a trained drafter, and may be the model's own file."""
+        if is_only_a_drafter(file):
+            raise UserError(f"{file.path} is only a drafter; name its model, and give this file with --draft")
         if file.architecture not in FAMILIES:
             supported = ", ".join(FAMILIES)
             raise UserError(f"{file.path} is a {file.architecture!r} model; supported architectures: {supported}")

@@ -18,7 +18,7 @@ _DS4_SPELLINGS = {
 _LEFT_TO_THE_SERVER = {("-c", "0"), ("-t", "-1"), ("-n", "-1")}  # llama.cpp's defaults
 
 _NO_SPLIT = "a model isn't split over cards; --replicas N runs a copy on each"
-_DRAFTS = "leave it out: drafting is on by default and takes no second model; --draft none turns it off"
+_DRAFTS = "drafting is on by default and needs no tuning; --draft FILE adds an MTP block or DSpark"
 _AUTOMATIC = "not needed, as it is automatic"
 _NO_MEANING = "it has no meaning here, so leave it out"
 

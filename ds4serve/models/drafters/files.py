@@ -29,6 +29,11 @@ def has_mtp_block(file: ModelFile) -> bool:
     return any(name.endswith(".nextn.eh_proj.weight") for name in file.tensors)
 
 
+def is_only_a_drafter(file: ModelFile) -> bool:
+    has_first_layer = any(name.startswith("blk.0.") for name in file.tensors)
+    return file.architecture in ("dflash", "deepseek4-dspark") or (has_mtp_block(file) and not has_first_layer)
+
+
 def mtp_header(model: ModelFile, draft: ModelFile) -> HeaderReader:
     """`draft` is the model itself, or a file that has only its MTP block."""
     if draft.architecture != model.architecture or not has_mtp_block(draft):

@@ -34,6 +34,13 @@ def test_auto_takes_a_models_own_block_and_a_file_may_bring_one(tmp_path):
     ]
 
 
+def test_a_drafter_named_as_the_model_is_pointed_to_the_flag(tmp_path):
+    dsparks = [tiny_models.write_dspark(tmp_path / f"{each}.gguf", dialect=each) for each in ("ds4", "llama.cpp")]
+    for file in (*map(ModelFile.open, dsparks), unwritten(tmp_path, *synthetic_drafter("glm-5.3-flash", 4))):
+        with pytest.raises(UserError, match="is only a drafter; .* with --draft"):
+            Architecture(file)
+
+
 def test_a_model_whose_own_block_is_unusable_loads_without_it(tmp_path):
     path = tiny_models.write_qwen35(tmp_path / "m.gguf", mtp=True, edit=lambda all: all.pop("blk.3.nextn.enorm.weight"))
     architecture = architecture_for(ModelFile.open(path), EngineSettings())
