@@ -19,6 +19,16 @@ def tiny_deepseek4(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_qwen3(tmp_path_factory):
+    return tiny_models.write_qwen3(tmp_path_factory.mktemp("models") / "tiny-qwen3.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny_mixtral(tmp_path_factory):
+    return tiny_models.write_mixtral(tmp_path_factory.mktemp("models") / "tiny-mixtral.gguf")
+
+
+@pytest.fixture(scope="session")
 def tiny_qwen35(tmp_path_factory):
     return tiny_models.write_qwen35(tmp_path_factory.mktemp("models") / "tiny-qwen35.gguf")
 

@@ -33,9 +33,10 @@ def open_portable(workload):
     return CudaDevice(workload, Gpu(portable=True))
 
 
-@pytest.fixture(params=["tiny_granite", "tiny_deepseek4", "tiny_flash_next", "tiny_gpt_oss", "tiny_glm"])
+@pytest.fixture(params=["granite", "qwen3", "mixtral", "qwen35", "flash_next", "gpt_oss", "deepseek4", "glm"])
 def path(request):
-    return request.getfixturevalue(request.param)
+    """A tiny model of each family."""
+    return request.getfixturevalue(f"tiny_{request.param}")
 
 
 def logits_of(backend, path, tokens, chunks, slots=None):
