@@ -132,7 +132,8 @@ def test_a_stream_outlives_its_replica_unchanged(server, number, reason, cause, 
 @pytest.mark.parametrize("family", ["deepseek4", "qwen35", "flash_next", "gpt_oss", "glm"])
 def test_a_stream_of_a_model_with_state_outlives_its_replica_unchanged(family, tmp_path):
     """The other replica rebuilds by prefill the state that the lost one had reached by decode."""
-    model = getattr(tiny_models, f"write_{family}")(tmp_path / "model.gguf", context=4096)
+    drafter = {"mtp": True} if family in ("qwen35", "glm") else {}
+    model = getattr(tiny_models, f"write_{family}")(tmp_path / "model.gguf", context=4096, **drafter)
     with serving(tmp_path, model, *FLAGS, "--replicas", 2) as server:
         eventually(lambda: server.states() == ["ready", "ready"])
         processes = {replica: server.process_of(replica) for replica in "01"}
@@ -142,6 +143,7 @@ def test_a_stream_of_a_model_with_state_outlives_its_replica_unchanged(family, t
             resumed = reply_of([*before, *stream])
         assert server.total("failovers_total") == 1 and resumed[-1] == 2000
         assert resumed == reply_of(server.stream([1, 2, 3], 2000, seed=3))
+        assert not drafter or server.total("draft_tokens_total") > 0
 
 
 def test_structured_output_outlives_its_replica_unchanged(server):
