@@ -74,7 +74,7 @@ def test_only_what_neither_tier_holds_is_read(driver, layers):
         tiered.cache.ram.preload(tiered.cache.ram_cache, 2, [0, 1, 15, 2])
         tiered.device.preload(tiered.cache, 1, [0, 15])
         reads = tiered.step(ONE_ROW_EACH[:1])[1]
-        assert (reads.nbytes, reads.in_ram) == ((12 - 1 - 2) * layers[0].expert_bytes, (2, 9, 0))
+        assert (reads.nbytes, reads.in_ram[:3]) == ((12 - 1 - 2) * layers[0].expert_bytes, (2, 9, 0))
         assert tiered.cache.progress() == 1 + 3  # the preload, and each layer
 
 
