@@ -22,7 +22,7 @@ class Runner:
     def __init__(self, backend, path, context, rows=None, kv_rounding=False):
         self.architecture = architecture = Architecture(ModelFile.open(path))
         self.context, rows = context, rows or context
-        workload = Workload(rows, 1, LOGIT_ROWS, context, architecture.experts_used)
+        workload = Workload(rows, 1, LOGIT_ROWS, context, architecture.experts_used, prefetch=True)
         scratch_bytes = measure(architecture, footprint("cuda"), workload).scratch
         self.device = device = open_backend(backend, replace(workload, scratch_bytes=scratch_bytes))
 
@@ -52,12 +52,16 @@ class Runner:
             *inputs, self._page_table, self._saves, one_each=n == 1, longest=self.context if n == 1 else start + n
         )
 
-    def logits(self, tokens, chunks=None):
-        """At every position. The chunks' lengths are taken in turn, and a chunk of one token is a decode step."""
+    def logits(self, tokens, chunks=None, whole=False):
+        """At every position. The chunks' lengths are taken in turn, and a chunk of one token is a decode step.
+
+        With `whole`, the back end sees all of a step's ops at once, as it does when it records them.
+        """
+        run = self.device.rehearse if whole else self.device.run
         pieces, start, chunks = [], 0, list(chunks or [len(tokens)])
         while start < len(tokens):
             chunk = tokens[start : start + chunks[0]]
-            self.device.run(self.model.forward(rows := self.rows(chunk, start), self.experts))
+            run(list(self.model.forward(rows := self.rows(chunk, start), self.experts)))
             for first in range(0, len(chunk), LOGIT_ROWS):
                 picks = np.arange(first, min(first + LOGIT_ROWS, len(chunk)), dtype=np.int32)
                 self.device.write(self._picks[: len(picks)], picks)

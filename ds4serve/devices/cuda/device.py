@@ -15,6 +15,7 @@ from ds4serve.devices.cuda.launches.experts import CudaExpertCache, LayerSlots, 
 from ds4serve.devices.cuda.launches.fusion import fuse
 from ds4serve.devices.cuda.launches.launcher import Launcher
 from ds4serve.devices.cuda.launches.ops import OpLaunches
+from ds4serve.devices.cuda.launches.prefetch import Prefetcher
 from ds4serve.devices.cuda.launches.scratch import Scratch
 from ds4serve.devices.cuda.weights import fetch
 from ds4serve.devices.cuda.weights.disk import DiskWeights
@@ -78,7 +79,7 @@ class CudaDevice:
             for number, count in enumerate(slots)
         ]
         short = [count < numbers.count(number) * layers[0].count for number, count in enumerate(slots)]
-        staging_bytes = FOOTPRINT.staging_bytes(layers, self._workload) if any(short) else 0
+        staging_bytes = FOOTPRINT.staged_bytes(layers, self._workload) if any(short) else 0
         start = self._driver.allocate(staging_bytes)
 
         def place(source: fetch.ExpertSource, layer: ExpertTensors, number: int) -> LayerSlots:
@@ -89,7 +90,10 @@ class CudaDevice:
         def build(sources: Sequence[fetch.ExpertSource]) -> CudaExpertCache:
             stop, marks = self.buffer((1,), np.int32), self.buffer((layers[0].count, fetch.FETCH_BLOCKS), np.int32)
             places, lookahead = list(map(place, sources, layers, numbers)), Lookahead(stop, marks)
-            return CudaExpertCache(tuple(layers), tuple(slots), table, places, set(), lookahead, self._weights.check)
+            nbytes = FOOTPRINT.prefetch_bytes(layers, self._workload) if any(short) else 0
+            prefetcher = Prefetcher(self._launch, self.buffer((1, nbytes), np.uint8), layers, table) if nbytes else None
+            own = (places, set[int](), lookahead, self._weights.check, prefetcher)
+            return CudaExpertCache(tuple(layers), tuple(slots), table, *own)
 
         return self._weights.expert_cache(layers, table, build)
 

@@ -42,6 +42,7 @@ class KvCache:
 
     def check(self, dtype: Dtype) -> None:
         expect("values", self.values, *expect("keys", self.keys, ANY, ANY, ANY, ANY, dtype=dtype), dtype=dtype)
+        require(self.keys.stride == self.values.stride, "keys and values must have pages of one stride")
         if self.keys == self.values:
             require((self.heads, self.head_dim) == (1, LATENT_DIM), f"a latent must be one head of {LATENT_DIM}")
         else:

@@ -107,7 +107,7 @@ class Experts(Op):
     scale: float = 1.0
     add: bool = False
     biased: BiasedSwiglu | None = None
-    pauses: bool = False  # other steps run before the next layer does, so nothing may be read ahead for that
+    reads_ahead: bool = True  # whether the next layer's likely misses may be fetched already
 
     def check(self, cache_dtype: Dtype) -> None:
         require(0 <= self.layer < len(self.cache.layers), "the expert cache has no such layer")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ds4serve.devices.buffers import Arena, Buffer
 from ds4serve.devices.checked import CheckedDevice
 from ds4serve.devices.io.streaming import Reads
+from ds4serve.devices.ops.moe import Experts
 from ds4serve.devices.ops.sampling import SAMPLE_PARAMS
 from ds4serve.engine.plan.planner import Plan
 from ds4serve.engine.program import Program, StepSize, padded_sizes
@@ -27,6 +28,8 @@ from ds4serve.models.architectures import Architecture
 from ds4serve.models.memory import ModelMemory
 
 RECORDED_SAVES, RECORDED_PICKS = 4, 8  # a chunk with more runs eagerly
+# Prefetching's guesses cost one stream 2 µs a layer. With fewer missed bytes a layer, on average, they don't earn that.
+FEWEST_BYTES_TO_GUESS, MISS_MEMORY_STEPS = 400_000, 32
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Runner:
         self.proposing = ProposalRunner(device, self._program, plan, self.hints.cache)
         self._params = np.zeros(workload.decode_rows, SAMPLE_PARAMS)  # of the sequence in each slot
         self._graphs: list[tuple[Inputs, Callable[[], None]]] = []  # the cheapest first
+        self._without_guesses: Callable[[], None] | None = None  # the first of those again
+        self._missed_bytes = 0.0  # in a layer of recent steps of one row
 
     def record(self) -> None:
         """From now on, a step of one row for each sequence is a replay. So are drafts, and a short chunk."""
@@ -80,6 +85,9 @@ class Runner:
                 self.device.write(inputs.target, inputs.bytes)
                 self.device.rehearse(ops)
             self._graphs.append((inputs, self.device.record(ops)))
+            if size.rows == 1 and plan.workload.prefetch and self.hints.miss_bytes:
+                plain = [replace(op, reads_ahead=False) if isinstance(op, Experts) else op for op in ops]
+                self._without_guesses = self.device.record(plain)
         self.proposing.record()
 
     def launch(self, step: Step, layers: int | None = None) -> Launched:
@@ -100,6 +108,8 @@ class Runner:
         )
         inputs.fill(step.pieces, self._params)
         self.device.write(inputs.target, inputs.bytes)
+        if self._without_guesses and inputs.size.rows == 1 and self._missed_bytes < FEWEST_BYTES_TO_GUESS:
+            replay = self._without_guesses
         if replay:
             replay()
             return self._launched(step, size.picks)
@@ -133,7 +143,11 @@ class Runner:
         for piece in starting:
             self.hints.policy.expect_prompt(piece.whole, len(piece.sequence.tokens), len(starting))
         prompts = [(piece.stop - piece.start, piece.whole) for piece in step.prompts]
-        self.tally.add(step.phase, self.hints.learn(launched.report(), prompts or None), launched.reads())
+        lookups = self.hints.learn(launched.report(), prompts or None)
+        self.tally.add(step.phase, lookups, launched.reads())
+        if self._without_guesses and step.rows == 1:
+            missed_bytes = lookups.misses * self.hints.miss_bytes / len(self.hints.cache.layers)
+            self._missed_bytes += (missed_bytes - self._missed_bytes) / MISS_MEMORY_STEPS
 
     def apply(self, changes: Iterable[Change | Transfer]) -> None:
         def entry(arena: str, index: int) -> Buffer:

@@ -34,7 +34,7 @@ class SlicedChunk:
         for op in self._ops:
             if isinstance(op, Experts) and not (layers := layers - 1):
                 self.is_paused = True
-                yield replace(op, pauses=True)
+                yield replace(op, reads_ahead=False)  # other steps run before the next layer does
                 return
             yield op
             if isinstance(op, Sample):  # a decode step would overwrite its results

@@ -43,7 +43,7 @@ class DryDriver:
         step()
         return lambda: None
 
-    def branch(self, work):
+    def branch(self, work, link=False):
         work()
         return lambda: None
 

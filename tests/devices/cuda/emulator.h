@@ -68,7 +68,7 @@ struct Fiber {
 constexpr int MOST_SIDE_BY_SIDE = 4;
 using Stacks = char[1024][16 << 10];
 static __align__(16) Stacks all_stacks[MOST_SIDE_BY_SIDE];
-PER_BLOCK __align__(128) unsigned char shared[170 << 10];
+PER_BLOCK __align__(128) unsigned char shared[227 << 10];
 PER_BLOCK Fiber fibers[1024];
 PER_BLOCK Barrier block, warps[32];
 PER_BLOCK void* scheduler;
@@ -200,6 +200,11 @@ template <class T>
 T atomicAdd(T* at, T value) {
   return __atomic_fetch_add(at, value, __ATOMIC_RELAXED);
 }
+inline void atomicMin(int* at, int value) {
+  for (int old = *at;
+       value < old && !__atomic_compare_exchange_n(at, &old, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED);) {
+  }
+}
 inline int atomicExch(int* at, int value) { return __atomic_exchange_n(at, value, __ATOMIC_RELAXED); }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
@@ -210,6 +215,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 }
 
 inline void __syncthreads() { emulator::wait(emulator::block); }
+
+inline void meet() { __syncthreads(); }
 
 inline int __syncthreads_or(int own) {
   PER_BLOCK int any;
@@ -318,20 +325,44 @@ inline uint4 load_transposed(const void* row) {
   const Fragments* all = emulator::exchange(own);
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; i++) {
-    float sums[4] = {};
+    double sum = c[i];  // as on Hopper, the order of an mma's products doesn't matter
     for (int part = 0; part < 4; part++)
-      for (int k = 0; k < 4; k++) sums[k] += all[4 * g + part].a[i / 2][k] * all[4 * (2 * t + i % 2) + part].b[k];
-    c[i] += sums[0] + sums[1] + sums[2] + sums[3];
+      for (int k = 0; k < 4; k++) sum += all[4 * g + part].a[i / 2][k] * all[4 * (2 * t + i % 2) + part].b[k];
+    c[i] = sum;
   }
 }
 
-inline void start_mmas(float (&c)[8][4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b) {
-  auto word = [&](int column, int piece) {
-    unsigned at = b + 8 * column + piece;
-    return ((const unsigned*)shared_at(16 * (at ^ at / 8 % 8)))[threadIdx.x % 4];
+// Two numbers of a matrix in Hopper's layout. They follow each other in a line, or with `across` in adjacent lines.
+inline unsigned swizzled_pair(unsigned start, unsigned line, unsigned within, bool across = false) {
+  auto number = [&](unsigned line, unsigned within) -> unsigned {
+    unsigned at = start + 8 * line + within / 8;
+    return ((const unsigned short*)shared_at(16 * (at ^ at / 8 % 8)))[within % 8];
   };
-  for (int n = 0, g = threadIdx.x % 32 / 4; n < 8; n++)
-    mma(c[n], a0, a1, a2, a3, word(8 * n + g, 0), word(8 * n + g, 1));
+  return number(line, within) | number(line + across, within + !across) << 16;
+}
+
+template <bool TRANSPOSED = false, int COUNT>
+void start_mmas(float (&c)[COUNT][4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b, int adds = 1) {
+  auto pair = [&](int k, int column) {
+    return TRANSPOSED ? swizzled_pair(b, k, column, true) : swizzled_pair(b, column, k);
+  };
+  for (int n = 0, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4; n < COUNT; n++) {
+    if (!adds) c[n][0] = c[n][1] = c[n][2] = c[n][3] = 0;
+    mma(c[n], a0, a1, a2, a3, pair(2 * t, 8 * n + g), pair(2 * t + 8, 8 * n + g));
+  }
+}
+
+inline void start_narrow_mmas(float (&c)[4][4], unsigned a, unsigned b, int adds) {
+  auto own = [&](int i) {
+    return swizzled_pair(a, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8,
+                         threadIdx.x % 4 * 2 + i / 2 * 8);
+  };
+  start_mmas(c, own(0), own(1), own(2), own(3), b, adds);
+}
+
+template <int BYTES>
+void copy_or_clear(unsigned shared, const void* global, bool copies) {
+  for (int i = 0; i < BYTES; i++) emulator::shared[shared + i] = copies ? ((const unsigned char*)global)[i] : 0;
 }
 
 inline void open_mmas() {}

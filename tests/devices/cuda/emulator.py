@@ -88,7 +88,7 @@ class Emulator:
         fault = build(file, instance)((ctypes.c_uint * len(numbers))(*numbers), b"".join(launch.parameters))
         assert not fault, f"{instance}: {FAULTS[fault]}"
 
-    def branch(self, work):
+    def branch(self, work, link=False):
         work()
         return lambda: None
 

@@ -69,10 +69,10 @@ def compile_all(kernels, capability):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_compiles_and_fits_in_shared_memory(launches, samples, capability):
-    kernels = [kernel for kernel in samples if capability == HOPPER or kernel[0] != "hopper"]
+    kernels = [kernel for kernel in samples if capability == HOPPER or not kernel[0].startswith("hopper")]
     for kernel, compiled in compile_all(kernels, capability).items():
         static = re.search(r"(\d+) bytes smem", compiled.log)
-        most = HOPPER_SHARED_BYTES if kernel[0] == "hopper" else LEAST_SHARED_BYTES
+        most = HOPPER_SHARED_BYTES if kernel[0].startswith("hopper") else LEAST_SHARED_BYTES
         assert compiled.cubin.startswith(b"\x7fELF")
         assert "warning" not in compiled.log and "Performance Loss" not in compiled.log
         assert launches[kernel].shared_bytes + (int(static[1]) if static else 0) <= most, kernel

@@ -11,10 +11,11 @@ import pytest
 
 from ds4serve.devices.cpu.library import instruction_sets
 from ds4serve.devices.cuda.device import CudaDevice
-from ds4serve.devices.cuda.launches import experts, matmul
+from ds4serve.devices.cuda.launches import attention, experts, matmul
 from ds4serve.engine.engine import Engine
 from ds4serve.engine.program import StepSize
 from ds4serve.engine.request import Request, Sampling
+from ds4serve.engine.runner import runner as runner_module
 from ds4serve.engine.runner.warmup import warm_up
 from ds4serve.errors import UserError
 from ds4serve.settings import EngineSettings
@@ -39,11 +40,11 @@ def path(request):
     return request.getfixturevalue(f"tiny_{request.param}")
 
 
-def logits_of(backend, path, tokens, chunks, slots=None):
+def logits_of(backend, path, tokens, chunks, slots=None, whole=False):
     with Runner(backend, path, len(tokens), kv_rounding=True) as runner:
         if slots is not None:
             runner.experts = runner.device.expert_cache(runner.experts.layers, [slots] * len(runner.experts.slots))
-        return runner.logits(tokens, chunks)
+        return runner.logits(tokens, chunks, whole)
 
 
 @pytest.mark.gpu
@@ -51,6 +52,7 @@ def test_hoppers_kernels_and_pdl_give_the_bits_of_their_portable_twins(path):
     chunks = [70, 1, 1, 1, 9, 200, 1]
     plain = logits_of("tests.devices.cuda.test_kernels:open_portable", path, TOKENS, chunks)
     assert np.array_equal(logits_of("cuda", path, TOKENS, chunks), plain)
+    assert np.array_equal(logits_of("cuda", path, TOKENS, chunks, whole=True), plain)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,8 @@ def test_running_out_of_memory_names_the_flag_and_leaves_the_device_usable(devic
 
 def generate(path):
     """With lower thresholds, few tokens reach every kernel."""
-    matmul.MOST_GEMV_ROWS = experts.FEWEST_ROWS_AHEAD = 32
+    matmul.MOST_GEMV_ROWS = experts.FEWEST_ROWS_AHEAD = attention.FEWEST_PREFILL_ROWS = 32
+    runner_module.FEWEST_BYTES_TO_GUESS = 0
     settings = EngineSettings(device="cuda", ctx=140, batched_session=2, expert_cache="50%", prefill_chunk=64)
     requests = [Request(str(n), tuple(TOKENS[:n]), 4, Sampling(top_k=9, top_p=0.9), top_logprobs=2) for n in (5, 126)]
     with Engine(Path(path), settings) as engine:

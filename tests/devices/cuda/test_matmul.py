@@ -97,3 +97,14 @@ def test_the_same_with_an_odd_number_of_steps(rig, monkeypatch):
 def test_two_bit_weights_at_an_odd_place_are_refused(rig):
     with pytest.raises(UserError, match="starts at byte 30"):
         rig.device.matrix(replace(rig.tensor(QuantType.Q2_K, 16, 256), offset=30))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "groups"), [((QuantType.Q8_0,), 1), ((QuantType.Q8_0,), 3), ((QuantType.Q4_K, QuantType.F16), 1)]
+)
+def test_blocks_that_stay_for_several_rounds_give_the_same_bits(rig, monkeypatch, kinds, groups):
+    matrix = rig.device.matrix(*(rig.tensor(kind, 3 * 112, 1024) for kind in kinds))
+    x = rig.normal(5, groups * 1024)
+    expected = multiply(rig, matrix, x)
+    monkeypatch.setattr(matmul.MatmulLauncher, "_rounds", lambda *_: 4)
+    assert_same(multiply(rig, matrix, x), expected)

@@ -59,6 +59,14 @@ def test_experts_of_flash_nexts_width_and_types(rig, model, types):
     test_experts_of_every_type(rig, model, types)
 
 
+def test_a_lone_row_may_list_an_expert_twice(rig, model):
+    """As a hash-routed layer's table may."""
+    layer, (experts, weights, x) = rig.experts(model, Q8_0, Q8_0), random_inputs(rig, model, 1)
+    experts[0, -1] = experts[0, 0]
+    y = run(rig, rig.device.expert_cache([layer], [3]), experts, weights, x)
+    assert_close(y, equations.routed(layer, experts, weights, x), rig.rounded)
+
+
 def test_gate_and_up_may_lie_in_one_tensor(rig, model):
     layer, inputs = rig.experts(model, Q8_0), random_inputs(rig, model, 9)
     y = run(rig, rig.device.expert_cache([rig.joined(layer)], [3]), *inputs)

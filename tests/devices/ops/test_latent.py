@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ds4serve.devices.cuda.launches import attention as cuda_launches
 from ds4serve.devices.ops.latent import Compress, LatentAttention, LatentLayer, Rounding
 from tests.devices import equations
 from tests.devices.compression import PAIRS, Compression
@@ -185,6 +186,18 @@ def test_attention_has_the_same_bits_in_any_chunks(rig, model, ratio, rounding):
     layer.kv[4] = np.full_like(layer.kv[0], np.nan)
     whole = np.concatenate([layer.step(Run(0, 0, 150)), layer.step(Run(0, 150, length - 150))])
     assert_same(np.concatenate([piece[1:] for piece in in_chunks(layer.step, slot=1)]), whole)
+
+
+@pytest.mark.parametrize("model", [replace(LATENT, heads=40)], ids=["many heads"])
+@pytest.mark.parametrize("ratio", [4, 128])
+def test_the_kernel_for_many_rows_and_heads_gives_the_same_bits(rig, model, ratio, monkeypatch):
+    layer = Layer(rig, model, ratio)
+    layer.begin(0, 300, 303)
+    layer.begin(1, 300, 303, like=0)
+    singly = np.concatenate([layer.step(Run(1, position), decode=True) for position in range(300, 303)])
+    monkeypatch.setattr(cuda_launches, "FEWEST_PREFILL_ROWS", 1)
+    monkeypatch.setattr(cuda_launches, "FEWEST_WGMMA_SPANS", 1)
+    assert_same(layer.step(Run(0, 300, 3)), singly)
 
 
 def test_a_window_resumes_from_snapshots_taken_inside_a_chunk(rig, model):

@@ -256,7 +256,7 @@ void Experts::run(Executor& executor) const {
   std::fill_n(counts, experts, 0);
   for_each_choice([&](Int, Int, Int expert) { counts[expert]++; });
   for (Int e = 0; e < experts; e++) table.uses.row<int32_t>(layer)[e] += counts[e];
-  bool goes_on = next.index != layer && !pauses;
+  bool goes_on = next.index != layer && reads_ahead;
   bool read_ahead = goes_on && std::reduce(counts, counts + experts) >= CHOICES_TO_READ_AHEAD * experts;
 
   Jobs jobs;

@@ -170,7 +170,7 @@ struct Experts {
   double scale;
   Int add;
   BiasedSwiglu biased;
-  Int pauses;
+  Int reads_ahead;
   void run(Executor&) const;
 };
 

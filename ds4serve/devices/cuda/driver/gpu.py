@@ -98,9 +98,9 @@ class Gpu:
         self.sms = self._card.sms
         self.hopper = not portable and self._card.capability == HOPPER
         self._main = cupy.cuda.Stream(non_blocking=True)
-        self._side = cupy.cuda.Stream(non_blocking=True, priority=-1)  # a fetch needs few blocks, but at once
+        self._sides = [cupy.cuda.Stream(non_blocking=True, priority=-1) for _ in range(2)]  # few blocks, but at once
         self._stream = self._main
-        self._forked, self._joined = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
+        self._forked = cupy.cuda.Event(disable_timing=True)
         self._allocations: list[int] = []
         self._slabs: list[range] = []  # what is left of each
         self._registered: dict[int, NDArray[np.uint8]] = {}  # by address
@@ -182,20 +182,23 @@ class Gpu:
         self._follows_kernel = True
 
     @reporting
-    def branch(self, work: Callable[[], None]) -> Callable[[], None]:
+    def branch(self, work: Callable[[], None], link: bool = False) -> Callable[[], None]:
+        """In a graph, PDL reaches across a fork and a join too: a kernel then awaits all that it depends on."""
+        side, joined = self._sides[link], cupy.cuda.Event(disable_timing=True)
         self._forked.record(self._main)
-        self._side.wait_event(self._forked)
-        follows_kernel, self._follows_kernel, self._stream = self._follows_kernel, False, self._side
+        side.wait_event(self._forked)
+        follows_kernel, self._stream = self._follows_kernel, side
+        self._follows_kernel &= self._main.is_capturing()
         try:
             work()
         finally:
             self._follows_kernel, self._stream = follows_kernel, self._main
-        self._joined.record(self._side)
+        joined.record(side)
 
         @reporting
         def join() -> None:
-            self._main.wait_event(self._joined)
-            self._follows_kernel = False
+            self._main.wait_event(joined)
+            self._follows_kernel &= self._main.is_capturing()
 
         return join
 
@@ -247,8 +250,8 @@ class Gpu:
 
     def close(self) -> None:
         with suppress(*CUDA_ERRORS, DeviceError):  # after a failure nothing is given back before the process ends
-            self._main.synchronize()
-            self._side.synchronize()
+            for stream in (self._main, *self._sides):
+                stream.synchronize()
             while self._allocations:
                 runtime.free(self._allocations.pop())
             while self._registered:

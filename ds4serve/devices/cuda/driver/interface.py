@@ -45,10 +45,10 @@ class Driver(Protocol):
 
     def launch(self, file: str, instance: str, launch: Launch) -> None: ...
 
-    def branch(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Runs `work` on a side stream, concurrently with later calls.
+    def branch(self, work: Callable[[], None], link: bool = False) -> Callable[[], None]:
+        """Runs `work` on a side stream, concurrently with later calls. Work on the PCIe `link` has a stream of its own.
 
-        Returns a function that joins the two streams.
+        Returns a function that makes later calls wait for that work.
         """
 
     def record(self, step: Callable[[], object]) -> Callable[[], None]: ...

@@ -54,12 +54,6 @@ __global__ void __launch_bounds__(256)
   }
 }
 
-// One head's sums over one span, followed by that span's largest score and its sum of weights.
-template <int DIM>
-DEVICE float* span_result(float* of_row, int span, int heads, int head) {
-  return of_row + (span * heads + head) * (DIM + 4);
-}
-
 // A block takes up to 16 queries: ROWS rows of HEADS heads, out of the GROUP that share a KV head. In each round its
 // warps take a span each, and then all threads merge those. With SPREAD, a row that needs several rounds shares them
 // among the grid's depth, and leaves the merging to `merge_rounds`. A warp has registers for 128 columns of a span, so
@@ -136,7 +130,7 @@ __global__ void __launch_bounds__(32 * WARPS)
 #pragma unroll
             for (int i = 0; i < 8 * CHUNKS; i++) {
               auto pair = wide_queries + 2 * (CHUNKS * pass + i / 8);
-              score_chunk(scores[i % 8], pair[0][lane()], pair[1][lane()], span_keys.parts[i % 8][i / 8]);
+              multiply(scores[i % 8], pair[0][lane()], pair[1][lane()], span_keys.parts[i % 8][i / 8]);
             }
           }
         }
@@ -200,28 +194,31 @@ __global__ void __launch_bounds__(32 * WARPS)
   }
 }
 
-// Block (head, row), with a thread for each number.
-template <int DIM, int TOP_K, int WARPS>
+// Block (head, row), with a thread for each number. A row of no more than MERGED spans is finished already.
+template <int DIM, int TOP_K, int MERGED>
 __global__ void __launch_bounds__(DIM) merge_rounds(View<float> of_spans, Finish finish, View<half> out, Rows rows) {
-  constexpr int AHEAD = 32;  // spans whose loads are in flight at once
   let_next_start();
   int head = blockIdx.x, row = blockIdx.y, spans = divide_up(Seen<TOP_K>(rows.positions(row)).last + 1, SPAN);
+  int column = head * DIM + threadIdx.x;
   await_previous();
-  if (spans <= WARPS) return;
+  if (spans <= MERGED) return;
   Softmax softmax;
   float total = 0;
-  for (int first = 0; first < spans; first += AHEAD) {
-    float sums[AHEAD];
-    float2 softmaxes[AHEAD];
+  auto merge = [&](auto ahead) {
+    constexpr int AHEAD = decltype(ahead)::value;  // spans whose loads are in flight at once
+    for (int first = 0; first < spans; first += AHEAD) {
+      float sums[AHEAD];
+      float2 softmaxes[AHEAD];
 #pragma unroll
-    for (int i = 0; i < AHEAD; i++) {
-      float* result = span_result<DIM>(of_spans[row], min(first + i, spans - 1), gridDim.x, head);
-      sums[i] = result[threadIdx.x], softmaxes[i] = *(float2*)(result + DIM);
+      for (int i = 0; i < AHEAD; i++) {
+        float* result = span_result<DIM>(of_spans[row], min(first + i, spans - 1), gridDim.x, head);
+        sums[i] = result[threadIdx.x], softmaxes[i] = *(float2*)(result + DIM);
+      }
+#pragma unroll
+      for (int i = 0; i < AHEAD; i++)
+        if (first + i < spans) softmax.merge(softmaxes[i].x, softmaxes[i].y), total = softmax.blend(total, sums[i]);
     }
-#pragma unroll
-    for (int i = 0; i < AHEAD; i++)
-      if (first + i < spans) softmax.merge(softmaxes[i].x, softmaxes[i].y), total = softmax.blend(total, sums[i]);
-  }
-  int column = head * DIM + threadIdx.x;
+  };
+  spans <= 6 ? merge(Constant<6>{}) : merge(Constant<32>{});
   *operand_at(out[row], column) = make_pair(finish.of(softmax, head, row, column)(total, 0), 0);
 }

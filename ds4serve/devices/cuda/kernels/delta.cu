@@ -4,8 +4,9 @@
 
 enum { DIM = 128, FIRST = 1, LAST = 2, SAVED = 4, PADDING = 8 };  // the last four mark rows for the scan
 
-// A warp's 8 value columns of one head's state. A lane holds two of them, in the key rows 32i + 4 (lane % 8) + 0 to 3.
-// In a slot they lie in this order, so that loads are coalesced.
+// A warp's 8 value columns of one head's state. Lane (g, t) holds columns 2t and 2t + 1, in the key rows 32i + 4g + 0
+// to 3. So adjacent lanes read the same part of a key, which shared memory serves twice as fast. In a slot they lie in
+// this order, so that loads are coalesced.
 template <bool PER_CHANNEL>
 struct Columns {
   Four s[2][4] = {};
@@ -28,32 +29,44 @@ struct Columns {
     return sums[0] + sums[1];
   }
 
-  // Takes in one token, and returns column 2 (lane / 8) + lane % 2 of its result. `values` are the warp's.
-  // The decay is applied after S'k, so that those multiplications can hide the latency of its shuffles.
-  DEVICE float advance(float* query, float* key, float* values, float* decays, float decay, float beta) {
-    Four q[4], k[4], d[4], decayed[4];
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      int at = 32 * i + lane() % 8 * 4;
-      q[i] = four(query + at), k[i] = four(key + at);
-      d[i] = PER_CHANNEL ? four(decays + at) : Four{decay, decay, decay, decay};
-#pragma unroll
-      for (int j = 0; j < 4; j++) decayed[i][j] = PER_CHANNEL ? k[i][j] * d[i][j] : k[i][j];
+  // A lane's share of one token's key, decays and so on.
+  struct Token {
+    Four key[4], decays[4];
+    float2 values;
+    float decay, beta;
+
+    DEVICE Token(float* own_key, float* own_values, float* own_decays, float decay, float beta)
+        : values(*(float2*)(own_values + lane() % 4 * 2)), decay(decay), beta(beta) {
+      load_share(own_key, key);
+      if (PER_CHANNEL) load_share(own_decays, decays);
     }
-    float2 v = *(float2*)(values + lane() / 8 * 2);
-    float known[2] = {across_lanes<8>(dot(0, decayed), Sum{}), across_lanes<8>(dot(1, decayed), Sum{})};
+  };
+
+  static DEVICE void load_share(float* all, Four (&own)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) own[i] = four(all + 32 * i + lane() / 4 * 4);
+  }
+
+  // Takes in one token. The decay is applied after S'k, so that its multiplications can hide the wait for the shuffles.
+  DEVICE void advance(const Token& token) {
+    auto decay = [&](int i) { return PER_CHANNEL ? token.decays[i / 4][i % 4] : token.decay; };
+    Four key[4];
+#pragma unroll
+    for (int i = 0; i < 16; i++) key[i / 4][i % 4] = token.key[i / 4][i % 4] * (PER_CHANNEL ? decay(i) : 1);
+    float known[2] = {across_lanes<32, 4>(dot(0, key), Sum{}), across_lanes<32, 4>(dot(1, key), Sum{})};
 #pragma unroll
     for (int c = 0; c < 2; c++) {
-      float change = beta * fmaf(PER_CHANNEL ? -1 : -decay, known[c], c ? v.y : v.x);
+      float change = token.beta * fmaf(PER_CHANNEL ? -1 : -token.decay, known[c], c ? token.values.y : token.values.x);
 #pragma unroll
       for (int i = 0; i < 16; i++) {
         float& entry = s[c][i / 4][i % 4];
-        entry = fmaf(k[i / 4][i % 4], change, entry * d[i / 4][i % 4]);
+        entry = fmaf(token.key[i / 4][i % 4], change, entry * decay(i));
       }
     }
-    float even = dot(0, q), odd = dot(1, q);
-    return across_lanes<8, 2>((lane() % 2 ? odd : even) + __shfl_xor_sync(ALL_LANES, lane() % 2 ? even : odd, 1), Sum{});
   }
+
+  // The lane's share of its two columns' results. The eight shares of a column are to be added as `across_lanes` would.
+  DEVICE float2 answer(const Four (&query)[4]) const { return make_float2(dot(0, query), dot(1, query)); }
 };
 
 // A part is 128 channels of qkv: a query, key or value head.
@@ -75,9 +88,7 @@ struct Delta {
   int count, save_count;
 
   // A head's query, key or value.
-  static DEVICE int part_of(int head, int which) {
-    return which * KEY_HEADS + (which < 2 ? head % KEY_HEADS : head);
-  }
+  static DEVICE int part_of(int head, int which) { return which * KEY_HEADS + (which < 2 ? head % KEY_HEADS : head); }
 
   DEVICE float* columns_of(int slot, int head, int first) const { return state[slot] + (head * DIM + first) * DIM; }
 
@@ -101,7 +112,8 @@ struct Delta {
   DEVICE void finish(int row, int head, Four v, const Four& weights, const Four& own_gates) const {
     float factor = inverse_rms(across_lanes(v.squares(), Sum{}), DIM, epsilon);
 #pragma unroll
-    for (int i = 0; i < 4; i++) v[i] = v[i] * factor * weights[i] * (SIGMOID ? sigmoid(own_gates[i]) : silu(own_gates[i]));
+    for (int i = 0; i < 4; i++)
+      v[i] = v[i] * factor * weights[i] * (SIGMOID ? sigmoid(own_gates[i]) : silu(own_gates[i]));
     store_operand(out[row], head * DIM + 4 * lane(), v);
   }
 };
@@ -135,8 +147,12 @@ __global__ void __launch_bounds__(512, 1) delta_step(D p) {
     beta = sigmoid(p.betas[row][head]);
   }
   __syncthreads();
-  float result = columns.advance(inputs[0], inputs[1], inputs[2] + 8 * warp(), inputs[3], inputs[3][0], beta);
-  if (lane() % 8 < 2) results[8 * warp() + lane() / 8 * 2 + lane() % 2] = result;
+  Four query[4];
+  columns.load_share(inputs[0], query);
+  columns.advance({inputs[1], inputs[2] + 8 * warp(), inputs[3], inputs[3][0], beta});
+  float2 shares = columns.answer(query);
+  shares = make_float2(across_lanes<32, 4>(shares.x, Sum{}), across_lanes<32, 4>(shares.y, Sum{}));
+  if (lane() < 4) *(float2*)(results + 8 * warp() + 2 * lane()) = shares;
   __syncthreads();
   if (warp() == 3) p.finish(row, head, four(results + 4 * lane()), weights, gates);
   columns.store(p.columns_of(slot, head, 8 * warp()));
@@ -171,57 +187,86 @@ __global__ void __launch_bounds__(128) delta_prepare(D p) {
   }
 }
 
-// Block (32 value columns, head) walks through all rows, with its state in registers. One sequence fills the GPU, so
-// nothing is lost by taking sequences in turn. Tiles of rows arrive in shared memory while the last is worked on.
+// Block (32 value columns, head) walks through all rows, with its state in the registers of four warps. One sequence
+// fills the GPU, so nothing is lost by taking sequences in turn. While those warps work on a tile of rows, four others
+// bring in the next, and add up the lanes' shares of the last one's results.
 template <class D>
-__global__ void __launch_bounds__(128) delta_scan(D p) {
+__global__ void __launch_bounds__(256, 1) delta_scan(D p) {
   constexpr int VALUES = 2 * DIM, SCALARS = VALUES + 32, DECAYS = SCALARS + 4;
-  constexpr int ROW = DECAYS + D::per_channel * DIM, TILE = D::per_channel ? 8 : 16;
-  __shared__ __align__(16) float tiles[2][TILE][ROW];
-  int head = blockIdx.y, first_column = 32 * blockIdx.x + 8 * warp(), at = 4 * threadIdx.x;
-  int source = at < VALUES    ? D::part_of(head, at / DIM) * DIM + at % DIM
-               : at < SCALARS ? D::part_of(head, 2) * DIM + 32 * blockIdx.x + at - VALUES
-               : at < DECAYS  ? D::channels + 4 * head
-                              : D::channels + 4 * D::heads + head * DIM + at - DECAYS;
-  auto copy_tile = [&](int first) {
-#pragma unroll
-    for (int t = 0; t < TILE; t++)
-      if (at < ROW && first + t < p.count) copy_async(tiles[first / TILE % 2][t] + at, p.prepared[first + t] + source);
-    commit_copies();
+  constexpr int ROW = DECAYS + D::per_channel * DIM, TILE = 16,
+                SHARES = 4 * 24;  // 16 of each 24, against bank conflicts
+  int head = blockIdx.y, own = warp() % 4, first_column = 32 * blockIdx.x + 8 * own;
+  auto tile_at = [](int first) { return (float (*)[ROW])dynamic_shared() + first / TILE % 2 * TILE; };
+  auto shares_at = [&](int first) {
+    return (float (*)[SHARES])(dynamic_shared() + 8 * TILE * ROW) + (first / TILE % 2 * 4 + own) * TILE;
   };
   await_previous();
-  copy_tile(0);
 
-  Columns<D::per_channel> columns;
-  auto advance = [&](float* in) {
-    return columns.advance(in, in + DIM, in + VALUES + 8 * warp(), in + DECAYS, in[SCALARS], in[SCALARS + 1]);
-  };
-  auto store = [&](int row, float result) {
-    if (lane() % 8 < 2) p.results[row][head * DIM + first_column + lane() / 8 * 2 + lane() % 2] = result;
+  if (uniform_warp() >= 4) {
+    int at = 4 * (threadIdx.x - 128);
+    int source = at < VALUES    ? D::part_of(head, at / DIM) * DIM + at % DIM
+                 : at < SCALARS ? D::part_of(head, 2) * DIM + 32 * blockIdx.x + at - VALUES
+                 : at < DECAYS  ? D::channels + 4 * head
+                                : D::channels + 4 * D::heads + head * DIM + at - DECAYS;
+#pragma unroll 1
+    for (int first = 0; first < p.count + 2 * TILE; first += TILE) {
+#pragma unroll
+      for (int t = 0; t < TILE; t++)
+        if (at < ROW && first + t < p.count) copy_async(tile_at(first)[t] + at, p.prepared[first + t] + source);
+      commit_copies();
+      for (int t = lane() / 4, row = first - 2 * TILE + t; t < TILE && 0 <= row && row < p.count; t += 8, row += 8) {
+        Four pairs[4];  // a lane takes two columns of a row
+#pragma unroll
+        for (int i = 0; i < 4; i++) pairs[i] = four(shares_at(first)[t] + 24 * (lane() % 4) + 4 * i);
+        auto sum = [&](int c) {
+          auto two = [&](int i) { return pairs[i][c] + pairs[i][c + 2]; };
+          return (two(0) + two(1)) + (two(2) + two(3));
+        };
+        *(float2*)(p.results[row] + head * DIM + first_column + lane() % 4 * 2) = make_float2(sum(0), sum(1));
+      }
+      await_copies<0>();
+      if (first < p.count + TILE) meet();
+    }
+    return;
+  }
+
+  using State = Columns<D::per_channel>;
+  State columns;
+  auto token_of = [&](float* in) {
+    return typename State::Token(in + DIM, in + VALUES + 8 * own, in + DECAYS, in[SCALARS], in[SCALARS + 1]);
   };
 #pragma unroll 1
-  for (int first = 0; first < p.count; first += TILE) {
-    await_copies<0>();
-    __syncthreads();
-    copy_tile(first + TILE);
-    auto tile = tiles[first / TILE % 2];
+  for (int first = 0; meet(), first < p.count; first += TILE) {
+    auto tile = tile_at(first);
+    auto keep = [&](int t, float2 shares) {
+      *(float2*)(shares_at(first)[t] + 24 * (lane() % 4) + lane() / 4 * 2) = shares;
+    };
+    Four query[4] = {};
     if (first + TILE <= p.count && !__ballot_sync(ALL_LANES, tile[lane() % TILE][SCALARS + 2] != 0)) {
-      float results[TILE];
-#pragma unroll
-      for (int t = 0; t < TILE; t++) results[t] = advance(tile[t]);
-#pragma unroll
-      for (int t = 0; t < TILE; t++) store(first + t, results[t]);
+      // So that the warp seldom waits, it loads a token ahead, and answers one late.
+      auto next = token_of(tile[0]);
+#pragma unroll 2
+      for (int t = 0; t < TILE; t++) {
+        auto token = next;
+        next = token_of(tile[(t + 1) % TILE]);
+        float2 earlier = columns.answer(query);
+        State::load_share(tile[t], query);
+        columns.advance(token);
+        keep((t + TILE - 1) % TILE, earlier);
+      }
+      keep(TILE - 1, columns.answer(query));
       continue;
     }
 #pragma unroll 1
-    for (int row = first; row < min(first + TILE, p.count); row++) {
-      int marks = tile[row - first][SCALARS + 2], slot = tile[row - first][SCALARS + 3];
-      if (marks & PADDING) continue;
-      if (marks & FIRST) columns.load(p.columns_of(slot, head, first_column), p.rows.positions(row) == 0);
-      store(row, advance(tile[row - first]));
+    for (int t = 0; t < min(TILE, p.count - first); t++) {
+      int marks = tile[t][SCALARS + 2], slot = tile[t][SCALARS + 3];
+      if (marks & FIRST) columns.load(p.columns_of(slot, head, first_column), p.rows.positions(first + t) == 0);
+      State::load_share(tile[t], query);
+      if (!(marks & PADDING)) columns.advance(token_of(tile[t]));
+      keep(t, columns.answer(query));
       if (marks & LAST) columns.store(p.columns_of(slot, head, first_column));
       for (int i = 0; marks & SAVED && i < p.save_count; i++)
-        if (p.saves[i][0] == row) columns.store(p.columns_of(p.saves[i][1], head, first_column));
+        if (p.saves[i][0] == first + t) columns.store(p.columns_of(p.saves[i][1], head, first_column));
     }
   }
 }

@@ -1,7 +1,7 @@
 // Reads weights from pinned RAM. Whole rows cross the link into shared memory in long, aligned reads, and are
 // packed or dequantized from there.
 #include "jobs.cuh"
-#include "pieces.cuh"
+#include "prefetch.cuh"
 
 template <class T, int STAGES, int STAGE_BYTES>
 __global__ void __launch_bounds__(512) pack_matrix(View<byte> source, View<byte> target) {
@@ -36,26 +36,39 @@ __global__ void __launch_bounds__(512, 2) fetch_ahead(E experts, View<float> sco
   }
 }
 
-// Fetches a layer's misses, apart from what `fetch_ahead` has staged in this turn, if there are marks.
-// The next kernel isn't let start early, since its blocks would fill the GPU and idle.
+// Fetches a layer's misses, apart from what `fetch_ahead` has staged in this turn, if there are marks. The first
+// `link_blocks` read from RAM, and any others pack what was prefetched.
 template <class E, int STAGES, int STAGE_BYTES, int EXPERTS>
 __global__ void __launch_bounds__(512, 2)
-    fetch_experts(E experts, View<int> count, View<Fetch> fetches, View<byte> staging, View<int> marks, int turn) {
+    fetch_experts(E experts, View<int> count, View<Fetch> fetches, View<byte> staging, View<int> marks, int turn,
+                  Prefetch prefetch, int link_blocks) {
   __shared__ byte* slots[EXPERTS];
-  __shared__ short order[EXPERTS];
-  __shared__ int needed;
-  if (threadIdx.x == 0) needed = 0;
-  await_previous();
-  int misses = count(0);
-  if (misses == 0) return;
+  __shared__ short order[EXPERTS + 1];  // the first place is kept for a right guess
+  __shared__ int first, end;
+  if (threadIdx.x == 0) first = end = 1;
+  begin();
+  int misses = count(0), guessed = prefetch.guess ? prefetch.guess.data->expert : -1;
+  int arrived = prefetch.guess ? prefetch.guess.data->arrived : 0;
   __syncthreads();
   for (int i = threadIdx.x; i < misses; i += blockDim.x) {
     auto [slot, expert] = fetches(i);
     if (marks && slot == staging[expert] && marks[expert][blockIdx.x] == turn) continue;
-    order[atomicAdd(&needed, 1)] = expert, slots[expert] = slot;
+    order[expert == guessed ? first = 0 : atomicAdd(&end, 1)] = expert, slots[expert] = slot;
   }
   __syncthreads();
-  move<STAGES, STAGE_BYTES>(needed, [&](int i) { return experts.one(order[i], slots[order[i]]); });
+  if (prefetch.guess && blockIdx.x + threadIdx.x == 0) prefetch.settle(guessed, first == 0, arrived > 0);
+  using Copy = Spare<typename E::One>;
+  auto weights = [&](int i) {
+    auto file = experts.one(order[first + i], slots[order[first + i]]);
+    return blockIdx.x < link_blocks ? file : Copy::copy(file, prefetch.spare.data);
+  };
+  int prefetched = 0;
+  if (first == 0)
+    prefetched = Copy::first_missing(Copy::copy(weights(0), prefetch.spare.data), prefetch.spare.data + arrived);
+  Share of_link = {int(blockIdx.x), link_blocks, E::One::pieces, prefetched};
+  Share of_copy = {int(blockIdx.x) - link_blocks, int(gridDim.x) - link_blocks, prefetched};
+  bool on_link = blockIdx.x < link_blocks;
+  move<STAGES, STAGE_BYTES>(on_link ? end - first : 1, weights, on_link ? of_link : of_copy);
 }
 
 // A block for each token. A row of `out` takes PER_ROW tokens, or COPIES of one.

@@ -56,9 +56,7 @@ __global__ void __launch_bounds__(128, 2)
 #pragma unroll
     for (int i = 0; i < 8 * TILES; i++) {
       int c = i / 2 / TILES, tile = i / 2 % TILES, n = i % 2;
-      const uint4 &low = held[2 * tile][c], &high = held[2 * tile + 1][c], &key = next[n][c];
-      mma(dots[n][tile], low.x, high.x, low.y, high.y, key.x, key.y);
-      mma(dots[n][tile], low.z, high.z, low.w, high.w, key.z, key.w);
+      multiply(dots[n][tile], held[2 * tile][c], held[2 * tile + 1][c], next[n][c]);
     }
     load(first + stride);
 #pragma unroll

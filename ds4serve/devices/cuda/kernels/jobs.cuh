@@ -20,3 +20,10 @@ struct __align__(16) Fetch {
   byte* slot;
   long long expert;
 };
+
+// A layer's likeliest miss; see `prefetch.cuh`.
+struct Guess {
+  int expert;   // or -1
+  int arrived;  // the bytes at the start of the spare buffer that hold it
+  int stop;     // the layer's look-up sets it, and its fetch clears it
+};

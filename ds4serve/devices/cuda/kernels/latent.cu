@@ -1,71 +1,6 @@
-// Latent attention. A block takes 16 * TILES heads of one row. Each warp owns 64 columns of the queries, the cached
+// Latent attention. A block takes 8 * OCTETS heads of one row. Each warp owns 64 columns of the queries, the cached
 // rows and the result, so a cached row is read once, into registers, and serves as both key and value.
-#include "rope.cuh"
-#include "span.cuh"
-
-// DeepSeek V4's. RATIO is 0 without compressed rows, and TOP_K is 0 if all of them are seen. With a BLOCK, one more
-// span holds the block's later rows.
-template <int WIDTH, int HEADS, int PAIRS, int WINDOW, int RATIO, int PER_PAGE, int TOP_K, int BLOCK>
-struct Latent {
-  static constexpr int width = WIDTH, heads = HEADS;
-  static constexpr bool norms_queries = true;
-
-  View<float> queries, frequencies, sinks;
-  View<half> fresh, window, compressed;
-  View<int> chosen;
-  View<float> partials;  // [rows][spans, heads, WIDTH + 4]: a span's result, then its largest score and its sum
-  View<half> out;
-  Rows rows;
-  float epsilon;
-
-  DEVICE Rope<PAIRS> rope(int position) const { return {position, frequencies}; }
-  DEVICE float sink(int head) const { return sinks.data[head]; }
-  DEVICE float score_scale() const { return 1 / sqrtf(WIDTH); }
-
-  DEVICE int compressed_rows(int position) const {
-    int all = RATIO ? (position + 1) / (RATIO ? RATIO : 1) : 0;
-    return TOP_K ? min(all, TOP_K) : all;
-  }
-
-  DEVICE int spans(int position) const { return WINDOW / SPAN + divide_up(BLOCK + compressed_rows(position), SPAN); }
-
-  // The i-th row that a token sees, or null.
-  DEVICE const half* seen(int row, int position, int first, int slot, int i) const {
-    if (i < WINDOW) {
-      int age = WINDOW - 1 - i, member = position - age;
-      return member < 0 ? nullptr : member >= first ? fresh[row - age] : window[slot] + member % WINDOW * WIDTH;
-    }
-    if (int ahead = i - WINDOW + 1; BLOCK) return position + ahead < first + BLOCK ? fresh[row + ahead] : nullptr;
-    if ((i -= WINDOW) >= compressed_rows(position)) return nullptr;
-    int index = TOP_K ? chosen[row][i] : i;
-    return index < 0 ? nullptr : cached<PER_PAGE, WIDTH>(compressed, rows.page_table[slot], index);
-  }
-};
-
-// MLA without RoPE, over a latent for each token that `Seen` gives.
-template <int WIDTH, int HEADS, int PAGE, int TOP_K>
-struct Mla {
-  static constexpr int width = WIDTH, heads = HEADS;
-  static constexpr bool norms_queries = false;
-
-  View<float> queries;
-  View<half> latents;
-  View<int> chosen;
-  View<float> partials;
-  View<half> out;
-  Rows rows;
-  float scale;
-
-  DEVICE Rope<0> rope(int) const { return {}; }
-  DEVICE float sink(int) const { return -INFINITE; }
-  DEVICE float score_scale() const { return scale; }
-  DEVICE int spans(int position) const { return divide_up(Seen<TOP_K>(position).last + 1, SPAN); }
-
-  DEVICE const half* seen(int row, int position, int, int slot, int i) const {
-    Seen<TOP_K> all(position);
-    return i > all.last ? nullptr : cached<PAGE, WIDTH>(latents, rows.page_table[slot], all.position(i, chosen[row]));
-  }
-};
+#include "latent.cuh"
 
 template <class L>
 DEVICE float* partial(const L& p, int row, int span, int head) {
@@ -76,8 +11,7 @@ DEVICE float* partial(const L& p, int row, int span, int head) {
 template <class L, int PAIRS>
 DEVICE void finish(const L& p, int row, const Rope<PAIRS>& rope, int head, float sink, int column, Softmax softmax,
                    float (&v)[8]) {
-  softmax.merge(sink, 1);
-  float factor = softmax.old_share / softmax.sum;
+  float factor = with_sink(softmax, sink);
 #pragma unroll
   for (int i = 0; i < 8; i++) v[i] *= factor;
   rope.template rotate<L::width, -1>(v, column);
@@ -85,24 +19,26 @@ DEVICE void finish(const L& p, int row, const Rope<PAIRS>& rope, int head, float
 }
 
 // Block (heads, row, z) takes every gridDim.z-th span. With SPLIT it leaves each one's result for `merge_spans`.
-template <class L, int TILES, bool SPLIT>
+template <class L, int OCTETS, bool SPLIT>
 __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
   constexpr int WARPS = L::width / 64, THREADS = 32 * WARPS, STRIDE = SPAN + 8;  // the stride avoids bank conflicts
+  constexpr int TILES = divide_up(OCTETS, 2), HALVES = OCTETS / TILES;           // of an mma's 16 rows
   __shared__ __align__(16) float scores[WARPS][16][STRIDE];
   __shared__ __align__(16) half shares[16][STRIDE];
   __shared__ float2 softmaxes[16];
   __shared__ float squares[TILES][16][WARPS];
   __shared__ const half* addresses[2][SPAN];
   int row = blockIdx.y, g = lane() / 4, t = lane() % 4, column = 64 * warp() + 8 * t;
-  int first_head = blockIdx.x * TILES * 16;
+  int first_head = blockIdx.x * OCTETS * 8;
   auto head_of = [&](int tile, int q) { return first_head + 16 * tile + 8 * q + g; };
   let_next_start();
   int position = p.rows.positions(row), first = p.rows.firsts(row), slot = p.rows.slots(row), spans = p.spans(position);
+  if (SPLIT && blockIdx.z >= max(spans, 1)) return;
   __shared__ float sinks[16 * TILES];
   if (threadIdx.x < 16 * TILES) sinks[threadIdx.x] = p.sink(min(first_head + threadIdx.x, L::heads - 1));
   auto rope = p.rope(position);
   await_previous();
-  if (position < 0 || blockIdx.z >= spans) return;
+  if (position < 0) return;
   // A block has an SM to itself, so nothing hides its first loads. It asks L2 for the queries of a later one.
   if (int later = row + 72; !SPLIT && warp() == 0 && later < gridDim.y)
     prefetch(p.queries[later] + first_head * L::width, min(16 * TILES, L::heads - first_head) * L::width * 4);
@@ -117,25 +53,25 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
     keys.load([&](int i) { return addresses[turn][i] ? addresses[turn][i] + 64 * warp() : nullptr; });
   };
 
-  uint4 queries[TILES][2][2];
+  uint4 queries[TILES][2][2] = {};
   {
     Four raw[TILES][2][4];
 #pragma unroll
-    for (int i = 0; i < TILES * 8; i++) {
+    for (int i = 0; i < OCTETS * 4; i++) {
       float* at = p.queries[row] + min(head_of(i / 8, i / 4 % 2), L::heads - 1) * L::width + column;
       raw[i / 8][i / 4 % 2][i % 4] = four(at + i / 2 % 2 * 32 + i % 2 * 4);
     }
     locate(blockIdx.z, 0);
+    if (EARLY) __syncthreads(), load_keys(0);
 #pragma unroll
-    for (int i = 0; L::norms_queries && i < TILES * 2; i++) {
+    for (int i = 0; L::norms_queries && i < OCTETS; i++) {
       const Four* v = raw[i / 2][i % 2];
       float sum = across_lanes<4>(v[0].squares() + v[1].squares() + v[2].squares() + v[3].squares(), Sum{});
       if (t == 0) squares[i / 2][i % 2 * 8 + g][warp()] = sum;
     }
     __syncthreads();
-    if (EARLY) load_keys(0);
 #pragma unroll
-    for (int i = 0; i < TILES * 2; i++) {
+    for (int i = 0; i < OCTETS; i++) {
       float factor = 1;
       if constexpr (L::norms_queries) {
         float sum = 0;
@@ -159,7 +95,7 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
   for (int span = blockIdx.z, turn = 0; span < spans; span += gridDim.z, turn ^= 1) {
     if (!EARLY) load_keys(turn);
     locate(span + gridDim.z, turn ^ 1);
-    unsigned weights[TILES][2][8];
+    unsigned weights[TILES][2][8] = {};
     float2 of_span[TILES][2];
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
@@ -168,10 +104,10 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
         float part[4] = {};
         keys.score(queries[tile], n, part);
         *(float2*)&scores[warp()][g][8 * n + 2 * t] = make_float2(part[0], part[1]);
-        *(float2*)&scores[warp()][g + 8][8 * n + 2 * t] = make_float2(part[2], part[3]);
+        if (HALVES == 2) *(float2*)&scores[warp()][g + 8][8 * n + 2 * t] = make_float2(part[2], part[3]);
       }
       __syncthreads();
-      for (int i = threadIdx.x; i < 256; i += THREADS) {  // 16 lanes take a head
+      for (int i = threadIdx.x; i < 128 * HALVES; i += THREADS) {  // 16 lanes take a head
         int head = i / 16, at = i % 16 * 4;
         Four v = {};
 #pragma unroll
@@ -179,18 +115,11 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
           Four part = four(&scores[w][head][at]);
           v = {v[0] + part[0], v[1] + part[1], v[2] + part[2], v[3] + part[3]};
         }
-#pragma unroll
-        for (int j = 0; j < 4; j++) v[j] = addresses[turn][at + j] ? v[j] * p.score_scale() : -INFINITE;
-        float largest = across_lanes<16>(fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3])), Max{});
-#pragma unroll
-        for (int j = 0; j < 4; j++) v[j] = weight_of(v[j], largest);
-        float sum = across_lanes<16>(v[0] + v[1] + v[2] + v[3], Sum{});
-        *(uint2*)&shares[head][at] = v.fp16();
-        if (at == 0) softmaxes[head] = make_float2(largest, sum);
+        weigh_four(v, p.score_scale(), addresses[turn] + at, &shares[head][at], softmaxes[head]);
       }
       __syncthreads();
 #pragma unroll
-      for (int q = 0; q < 2; q++) {
+      for (int q = 0; q < HALVES; q++) {
         of_span[tile][q] = softmaxes[g + 8 * q];
 #pragma unroll
         for (int n = 0; n < 8; n++) weights[tile][q][n] = *(unsigned*)&shares[g + 8 * q][8 * n + 2 * t];
@@ -201,13 +130,13 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
 #pragma unroll
-      for (int q = 0; q < 2; q++) softmax[tile][q].merge(of_span[tile][q].x, of_span[tile][q].y);
+      for (int q = 0; q < HALVES; q++) softmax[tile][q].merge(of_span[tile][q].x, of_span[tile][q].y);
 #pragma unroll
       for (int c = 0; c < 2; c++) {
         float sums[2][8];
         keys.weigh(weights[tile], c, sums);
 #pragma unroll
-        for (int q = 0; q < 2; q++) {
+        for (int q = 0; q < HALVES; q++) {
           const float* v = sums[q];
           if constexpr (!SPLIT) {
 #pragma unroll
@@ -226,10 +155,10 @@ __global__ void __launch_bounds__(L::width / 2, 1) latent_attention(L p) {
 
   if constexpr (!SPLIT)
 #pragma unroll
-    for (int i = 0; i < TILES * 4; i++)
+    for (int i = 0; i < OCTETS * 2; i++)
       if (int head = head_of(i / 4, i / 2 % 2); head < L::heads)
         finish(p, row, rope, head, sinks[head - first_head], column + i % 2 * 32, softmax[i / 4][i / 2 % 2],
-                 totals[i / 4][i / 2 % 2][i % 2]);
+               totals[i / 4][i / 2 % 2][i % 2]);
 }
 
 // Block (head, row), and a thread for eight columns.

@@ -3,31 +3,47 @@
 #include "jobs.cuh"
 #include "reduce.cuh"
 
-// `CacheTable` in `devices/expert_cache.py`, which has the rule. Victims, cursor and filled are those of the layer's pool.
+// `CacheTable` in `devices/expert_cache.py`, which has the rule. Victims, cursor and filled are those of the layer's
+// pool.
 struct CacheTable {
   View<float> scores;
   View<int> victims, cursor, uses, counts, slot_of, filled;
   View<int> vacant;  // behind a disk: how many slots failed reads have given back, and then those
 };
 
-// Returns the slot that a miss may keep, or -1. One thread calls it.
+// Gives the misses their slots. A whole warp runs it, with a victim in each lane, so that it seldom waits for memory.
 template <int VICTIMS>
-DEVICE int admit(const CacheTable& table, int number, int slots, int& vacant, int& filled, int& cursor, int& evictions) {
-  if (vacant) return table.vacant.data[vacant--];
-  if (filled < slots) return filled++;
-  for (; cursor < VICTIMS; cursor++) {
-    int victim = table.victims.data[cursor];
-    if (victim < 0) break;
-    int slot = table.slot_of.data[victim];
-    bool keeps = table.scores.data[victim] >= table.scores.data[number] + 1;
-    if (slot < 0 || table.uses.data[victim] > 0) continue;
-    if (keeps) break;
-    table.slot_of.data[victim] = -1;
-    cursor++, evictions++;
-    return slot;
+struct Admission {
+  const CacheTable& table;
+  int slots, vacant, filled, cursor, evictions = 0, loaded = 0;
+  int victim, slot;  // the lane's; -1 if it is to be passed over
+  float score;
+
+  // Returns the slot that a miss may keep, or -1.
+  DEVICE int admit(float own_score) {
+    if (vacant) return table.vacant.data[vacant--];
+    if (filled < slots) return filled++;
+    for (; cursor < VICTIMS; cursor++) {
+      if (cursor >= loaded) load();
+      auto at_cursor = [&](auto own) { return __shfl_sync(ALL_LANES, own, cursor % 32); };
+      if (at_cursor(victim) < 0) break;
+      int freed = at_cursor(slot);
+      if (freed < 0) continue;
+      if (at_cursor(score) >= own_score + 1) break;
+      if (lane() == cursor % 32) table.slot_of.data[victim] = -1;
+      cursor++, evictions++;
+      return freed;
+    }
+    return -1;
   }
-  return -1;
-}
+
+  DEVICE void load() {
+    static_assert(VICTIMS % 32 == 0);
+    loaded = cursor / 32 * 32 + 32, victim = table.victims.data[loaded - 32 + lane()];
+    int number = max(victim, 0), uses = table.uses.data[number];
+    slot = table.slot_of.data[number] | -(uses > 0), score = table.scores.data[number];
+  }
+};
 
 // One block, with at least a thread for each expert. It groups the pairs by expert, in jobs of at most `job_size`.
 // Their order within a batch is left to chance, since no result depends on it. If `fetch_ahead` runs, there is a
@@ -36,10 +52,11 @@ template <int EXPERTS, int USED, int VICTIMS>
 struct LookUp {
   CacheTable table;
   View<byte> pool, staging;
-  Batch hits, misses;
+  Batch hits, misses;  // without a batch for the misses, they join the hits
   View<int> fetch_count;
   View<Fetch> fetches;
   View<int> stop;
+  View<Guess> guess;  // if the layer before has made one
   int rows, layer, slots, job_size, turn, fetch_blocks;
 
   // It awaits the previous kernel, and then calls choices() for the rows' experts.
@@ -49,13 +66,16 @@ struct LookUp {
     __shared__ int* places[EXPERTS];
     __shared__ byte* addresses[EXPERTS];
     __shared__ unsigned missed[32];
+    __shared__ float scores[EXPERTS];
     int expert = threadIdx.x, number = layer * EXPERTS + expert;
     if (expert < EXPERTS) uses[expert] = 0;
     if (expert < 4) sizes[expert / 2][expert % 2] = 0;
     if (expert == 0) hit_count = 0;
     await_previous();
     if (stop && expert == 0) *(volatile int*)stop.data = turn;
-    int slot = expert < EXPERTS ? table.slot_of.data[number] : 0;
+    int slot = expert < EXPERTS ? table.slot_of.data[number] : 0, guessed = guess ? guess.data->expert : -1;
+    float score = expert < EXPERTS ? table.scores.data[number] : 0;
+    Admission<VICTIMS> admission = {table, slots, table.vacant ? table.vacant(0) : 0, table.filled(0), table.cursor(0)};
     View<int> chosen = choices();
     auto each_pair = [&](auto visit) {
       for (int pair = threadIdx.x; pair < rows * USED; pair += blockDim.x)
@@ -67,45 +87,51 @@ struct LookUp {
 
     int count = expert < EXPERTS ? uses[expert] : 0;
     bool miss = count > 0 && slot < 0;
+    auto stop_prefetch = [&] { *(volatile int*)&guess.data->stop = 1; };
+    if (expert == guessed && !miss) stop_prefetch();  // a right guess goes on until the fetch can take over
+    if (miss) scores[expert] = score;
     unsigned missed_in_warp = __ballot_sync(ALL_LANES, miss);
     if (lane() == 0) missed[warp()] = missed_in_warp;
     if (count > 0) atomicAdd(&table.uses.data[number], count);
     if (count > 0 && !miss) addresses[expert] = pool[slot], atomicAdd(&hit_count, 1);
     if (__syncthreads_or(miss)) {
-      if (threadIdx.x == 0) {
-        int vacant = table.vacant ? table.vacant(0) : 0;
-        int filled = table.filled(0), cursor = table.cursor(0), fetched = 0, staged = 0, evictions = 0;
+      if (warp() == 0) {
+        int fetched = 0, staged = 0;
         for (int word = 0; word < divide_up(EXPERTS, 32); word++)
           for (unsigned bits = missed[word]; bits; bits &= bits - 1) {
-            int newcomer = 32 * word + __ffs(bits) - 1;
-            int kept = admit<VICTIMS>(table, layer * EXPERTS + newcomer, slots, vacant, filled, cursor, evictions);
+            int newcomer = 32 * word + __ffs(bits) - 1, kept = admission.admit(scores[newcomer]);
+            if (lane() > 0) continue;
             if (kept >= 0) table.slot_of.data[layer * EXPERTS + newcomer] = kept;
             addresses[newcomer] = kept >= 0 ? pool[kept] : staging[stop ? newcomer : staged++];
             fetches(fetched++) = {addresses[newcomer], newcomer};
           }
-        if (table.vacant) table.vacant(0) = vacant;
-        table.filled(0) = filled, table.cursor(0) = cursor, fetch_count(0) = fetched;
-        atomicAdd(&table.counts.data[1], fetched), atomicAdd(&table.counts.data[2], evictions);
+        if (lane() == 0) {
+          if (table.vacant) table.vacant(0) = admission.vacant;
+          table.filled(0) = admission.filled, table.cursor(0) = admission.cursor, fetch_count(0) = fetched;
+          atomicAdd(&table.counts.data[1], fetched), atomicAdd(&table.counts.data[2], admission.evictions);
+        }
       }
       __syncthreads();
     } else if (threadIdx.x == 0) {
       fetch_count(0) = 0;
     }
 
+    if (guess && expert == 0) stop_prefetch();
+
     if (count > 0) {
       int jobs = divide_up(count, job_size);
-      int first_job = atomicAdd(&sizes[miss][0], jobs), first = atomicAdd(&sizes[miss][1], count);
-      Job* list = miss ? misses.jobs.data : hits.jobs.data;
+      bool apart = miss && misses.sizes;
+      int first_job = atomicAdd(&sizes[apart][0], jobs), first = atomicAdd(&sizes[apart][1], count);
+      Job* list = apart ? misses.jobs.data : hits.jobs.data;
       for (int j = 0; j < jobs; j++)
         list[first_job + j] = {addresses[expert], first + j * job_size, min(job_size, count - j * job_size)};
-      places[expert] = (miss ? misses.pairs.data : hits.pairs.data) + first;
+      places[expert] = (apart ? misses.pairs.data : hits.pairs.data) + first;
     }
     __syncthreads();
     each_pair([&](int pair, int choice) { places[choice][atomicAdd(&uses[choice], -1) - 1] = pair; });
-    if (threadIdx.x < 2)
-      hits.sizes(threadIdx.x) = sizes[0][threadIdx.x], misses.sizes(threadIdx.x) = sizes[1][threadIdx.x];
     if (threadIdx.x > 0) return;
-    hits.sizes(2) = sizes[1][0] ? fetch_blocks : 0, misses.sizes(2) = 0;
+    *(uint4*)hits.sizes.data = make_uint4(sizes[0][0], sizes[0][1], sizes[1][0] ? fetch_blocks : 0, 0);
+    if (misses.sizes) *(uint4*)misses.sizes.data = make_uint4(sizes[1][0], sizes[1][1], 0, 0);
     atomicAdd(&table.counts.data[0], hit_count);
   }
 };

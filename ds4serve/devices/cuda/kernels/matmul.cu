@@ -78,8 +78,69 @@ DEVICE void gemv_block(const P& p, int number) {
 template <class P, int OCTETS, int TILES, int CREWS>
 struct Gemv {
   static constexpr int warps = P::spans * CREWS;
+  static constexpr bool is_light = OCTETS == 1 && P::span * P::S::registers <= 32;  // 80 registers are enough
   P p;
   DEVICE void run(int block) const { gemv_block<P, OCTETS, TILES, CREWS>(p, block); }
+};
+
+// The same for up to 8 tokens and a matrix of a few times what the GPU's registers hold. Blocks that took turns would
+// all multiply, and then all wait for memory. So a block stays for ROUNDS, and refills each register as soon as it is
+// free.
+template <class P, int CREWS, int ROUNDS>
+struct RollingGemv {
+  static constexpr int warps = P::spans * CREWS;
+  static constexpr bool is_light = false;
+  P p;
+
+  DEVICE void run(int block) const {
+    using S = typename P::S;
+    constexpr int ALL = P::groups * P::tiles;
+    static_assert(S::count % P::span == 0 && CODEBOOK_BYTES<P::type> == 0);
+    auto partials = (Four(*)[CREWS][P::spans][32])dynamic_shared();
+    int span = uniform_warp() % P::spans, crew = uniform_warp() / P::spans, first_step = span * P::span;
+    auto tile_of = [&](int round) { return (block * ROUNDS + round) * CREWS + crew; };  // through all groups
+    auto weights = [&](int round) { return p.weights.data + (long long)min(tile_of(round), ALL - 1) * S::tile_bytes; };
+    Job job = p.template job<8>(0);
+    let_next_start();
+    S held[P::span];
+#pragma unroll
+    for (int s = 0; s < P::span; s++) held[s].load(weights(0), first_step + s);
+    await_previous();
+
+#pragma unroll 1
+    for (int round = 0; round < ROUNDS; round++) {
+      int group = min(tile_of(round), ALL - 1) / P::tiles;
+      const uint4* x = (const uint4*)(p.input(job, group, lane() / 4) + first_step * STEP) + lane() % 4;
+      const byte* next = weights(round + 1);
+      float sums[4] = {};
+      uint4 tokens[2][4];
+      auto load_tokens = [&](int s) {
+#pragma unroll
+        for (int c = 0; c < 4 && s < P::span; c++) tokens[s % 2][c] = x[16 * s + 4 * c];
+      };
+      load_tokens(0), load_tokens(1);
+#pragma unroll
+      for (int s = 0; s < P::span; s++) {
+#pragma unroll
+        for (int c = 0; c < 4; c++) multiply(sums, held[s].chunk(0, c), held[s].chunk(1, c), tokens[s % 2][c]);
+        load_tokens(s + 2);
+        if (round + 1 < ROUNDS) held[s].load(next, first_step + s);
+        __syncwarp();  // keeps the compiler from putting those loads off
+      }
+      partials[round][crew][span][lane()] = {sums[0], sums[1], sums[2], sums[3]};
+    }
+    __syncthreads();
+    for (int round = span; round < ROUNDS && tile_of(round) < ALL; round += P::spans) {
+      float total[4] = {};
+#pragma unroll
+      for (int s = 0; s < P::spans; s++) {
+        Four partial = partials[round][crew][s][lane()];
+#pragma unroll
+        for (int k = 0; k < 4; k++) total[k] += partial[k];
+      }
+      p.store(job, tile_of(round) / P::tiles, tile_of(round) % P::tiles, 0, total);
+    }
+  }
 };
 
 template <class G>
@@ -89,7 +150,8 @@ __global__ void __launch_bounds__(32 * G::warps, 16 / G::warps) gemv(G g) {
 
 // Two runs of a matrix side by side, where their types differ. Neither has a codebook, which a whole block would load.
 template <class G, class H, int WARPS>
-__global__ void __launch_bounds__(32 * WARPS, 16 / WARPS) gemv_pair(G g, H h, int first_blocks) {
+__global__ void __launch_bounds__(32 * WARPS, (G::is_light && H::is_light ? 24 : 16) / WARPS)
+    gemv_pair(G g, H h, int first_blocks) {
   if (blockIdx.x < first_blocks) {
     if (warp() < G::warps) g.run(blockIdx.x);
   } else if (warp() < H::warps) {
@@ -100,16 +162,15 @@ __global__ void __launch_bounds__(32 * WARPS, 16 / WARPS) gemv_pair(G g, H h, in
 // Experts for up to 8 tokens each, where unpacking 2-bit types takes longer than reading. Blocks share the tiles of all
 // jobs evenly, and a warp streams through TILES tiles alone, loading the next steps while it unpacks these. Two tiles
 // halve the reads of the tokens. A block has an SM to itself, since smaller ones load its four schedulers
-// unevenly when there are few tiles. With LATE, the next kernel starts only once the jobs and any fetched weights are there.
-template <class P, int TILES, int WARPS, bool LATE>
+// unevenly when there are few tiles.
+template <class P, int TILES, int WARPS>
 __global__ void __launch_bounds__(32 * WARPS, 1) expert_gemv(P p) {
   using S = typename P::S;
   constexpr int PER_JOB = divide_up(P::tiles, TILES);
   constexpr int AHEAD = S::registers > 12 || S::count % 2 ? 1 : 2;  // steps whose weights load together
-  if (!LATE) let_next_start();
+  let_next_start();
   load_codebook<P::type>(p.codebook);
   await_previous();
-  if (LATE) let_next_start();
   // A block that must wait for a fetch to leave its SM gets no work.
   int blocks = max(int(gridDim.x) - p.batch.sizes(2), int(gridDim.x) / 2 + 1);
   int items = p.template job_count<8>() * PER_JOB, each = items / blocks, extra = items % blocks;

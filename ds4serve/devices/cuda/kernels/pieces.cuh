@@ -119,24 +119,29 @@ struct ReadExperts {
   DEVICE long long home(int expert) const { return load_acquire(homes.data[expert]); }
 };
 
-// Moves the block's share of weights(0) to weights(count - 1) through a ring of STAGES. That share is always the same.
+// A block's share of some weights: every `blocks`-th piece from `block` on, up to `end`.
+struct Share {
+  int block, blocks, end = 1 << 30;
+  int skipped = 0;  // so many pieces at the start of the first weights are left out
+};
+
+// Moves the block's share of weights(0) to weights(count - 1) through a ring of STAGES.
 template <int STAGES, int STAGE_BYTES, class Weights>
-DEVICE void move(int count, Weights weights) {
-  constexpr int PIECES = decltype(weights(0))::pieces;
-  if (blockIdx.x >= PIECES) return;
-  int share = divide_up(PIECES - blockIdx.x, gridDim.x), turns = count * share;
-  auto index = [&](int turn) { return blockIdx.x + turn % share * gridDim.x; };
+DEVICE void move(int count, Weights weights, Share own = {int(blockIdx.x), int(gridDim.x)}) {
+  auto before = [&](int end) { return divide_up(max(end - own.block, 0), own.blocks); };
+  int share = before(min(own.end, decltype(weights(0))::pieces)), first = before(own.skipped), turns = count * share;
+  auto index = [&](int turn) { return own.block + turn % share * own.blocks; };
   auto stage = [](int turn) { return dynamic_shared() + turn % STAGES * STAGE_BYTES; };
   auto start = [&](int turn) {
     if (turn < turns) weights(turn / share).piece(index(turn)).start_copy(stage(turn));
     commit_copies();
   };
-  for (int turn = 0; turn < STAGES; turn++) start(turn);
-  for (int turn = 0; turn < turns; turn++) {
-    auto own = weights(turn / share);
+  for (int turn = first; turn < first + STAGES; turn++) start(turn);
+  for (int turn = first; turn < turns; turn++) {
+    auto one = weights(turn / share);
     await_copies<STAGES - 1>();
     __syncthreads();
-    own.pack(index(turn), stage(turn) + own.piece(index(turn)).lead());
+    one.pack(index(turn), stage(turn) + one.piece(index(turn)).lead());
     __syncthreads();
     start(turn + STAGES);
   }

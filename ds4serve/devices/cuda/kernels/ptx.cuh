@@ -6,7 +6,8 @@
 
 // Programmatic dependent launch (PDL): on sm_90 and later a kernel may start while those before it still run. Until it
 // has called await_previous() it may read only what no other kernel of its step writes (dense weights, the step's
-// positions and slots, its own layer's recurrent state), and may neither write to global memory nor return.
+// positions and slots, its own layer's earlier state), and may not write to global memory. At least one
+// block of every kernel must call it, so that a kernel's end implies that of all before it.
 DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -18,6 +19,9 @@ DEVICE void await_previous() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// `__syncthreads` for warps that reach it in different places.
+DEVICE void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 DEVICE unsigned char* dynamic_shared() {
   extern __shared__ __align__(128) unsigned char memory[];
@@ -80,9 +84,7 @@ DEVICE uint2 load_small(const void* address) {
 }
 
 DEVICE void copy_async(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
-               "l"(global)
-               : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -104,16 +106,30 @@ DEVICE void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Starts eight mmas in each of four adjacent warps: c[n] += a b[16][8n to 8n + 7]. The columns of b are 128 bytes apart
 // in shared memory, and piece i of 16 bytes of column j lies at i ^ j % 8. `b` counts pieces, as if none moved.
-DEVICE void start_mmas(float (&c)[8][4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b) {
-  constexpr unsigned long long LAYOUT = 1ull << 62 | 1024ull / 16 << 32 | 1 << 16;
+// If TRANSPOSED, the same goes for the rows of b instead. Unless it `adds`, c starts from zero.
+template <bool TRANSPOSED = false>
+DEVICE void start_mmas(float (&c)[8][4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b, int adds = 1) {
+  constexpr unsigned long long LAYOUT = 1ull << 62 | 1024ull / 16 << 32 | (TRANSPOSED ? 1024 / 16 : 1) << 16;
 #define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
   asm volatile(
+      "{.reg .pred adds; setp.ne.b32 adds, %37, 0;"
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,"
-      "%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+      "%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, adds, 1, 1, %38;}"
       : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(LAYOUT | b));
-#undef FOUR
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(LAYOUT | b), "r"(adds), "n"(int(TRANSPOSED)));
 }
+
+// The same for 32 columns of b, with the rows of a in shared memory like those.
+DEVICE void start_narrow_mmas(float (&c)[4][4], unsigned a, unsigned b, int adds) {
+  constexpr unsigned long long LAYOUT = 1ull << 62 | 1024ull / 16 << 32 | 1 << 16;
+  asm volatile(
+      "{.reg .pred adds; setp.ne.b32 adds, %18, 0;"
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, "
+      "%16, %17, adds, 1, 1, 0, 0;}"
+      : FOUR(0), FOUR(1), FOUR(2), FOUR(3)
+      : "l"(LAYOUT | a), "l"(LAYOUT | b), "r"(adds));
+}
+#undef FOUR
 
 DEVICE void open_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -126,6 +142,20 @@ DEVICE void await_mmas() {
 // Keeps the compiler from moving a register's use across the calls above.
 DEVICE void hold(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void hold(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void hold(float (&sums)[8][4]) {
+#pragma unroll
+  for (int i = 0; i < 32; i++) hold(sums[i / 4][i % 4]);
+}
+
+// Starts to copy 8 or 16 bytes, or to write zeros in their place.
+template <int BYTES>
+DEVICE void copy_or_clear(unsigned shared, const void* global, bool copies) {
+  if constexpr (BYTES == 8)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared), "l"(global), "r"(8 * copies) : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(16 * copies)
+                 : "memory");
+}
 
 // Lets those mmas see what the thread has copied to shared memory.
 DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

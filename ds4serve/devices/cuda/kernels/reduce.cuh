@@ -24,7 +24,7 @@ DEVICE T across_lanes(T value, Op op) {
   return value;
 }
 
-// THREADS is a power of two.
+// THREADS is a power of two, unless a value may count twice, as for a maximum.
 template <int THREADS, class T, class Op>
 DEVICE T across_block(T value, Op op) {
   value = across_lanes(value, op);
@@ -32,7 +32,7 @@ DEVICE T across_block(T value, Op op) {
     __shared__ T of_warp[THREADS / 32];
     if (lane() == 0) of_warp[warp()] = value;
     __syncthreads();
-    value = across_lanes<THREADS / 32>(of_warp[lane() % (THREADS / 32)], op);
+    value = across_lanes<THREADS&(THREADS - 1) ? 32 : THREADS / 32>(of_warp[lane() % (THREADS / 32)], op);
     __syncthreads();
   }
   return value;

@@ -1,14 +1,16 @@
 // The sampler; the op `Sample` has the rule. Many blocks survey a row, and then one block decides. That one reads the
-// whole row only for top_k, top_p, log-probabilities, or a winner that a filter rejects.
+// whole row only for log-probabilities or, without top_k, for top_p or a winner that min_p rejects.
 #include "../../sampler.h"
 #include "select.cuh"
 
-enum { PART_TOKENS = 2048, PART_THREADS = 256 };
+// A survey's block takes a part of a row, and each of its warps a group of adjacent tokens.
+enum { PART_TOKENS = 2048, PART_THREADS = 256, GROUP_TOKENS = 256, PART_GROUPS = PART_TOKENS / GROUP_TOKENS };
 
 // What a survey found among its tokens. `score` is the winner's w plus noise, where w is measured from `largest`.
 struct Part {
   float largest, score;
   int top, winner, broken;
+  unsigned keys[PART_GROUPS];  // each group's largest logit, `ordered`
 };
 
 constexpr unsigned long long GOLDEN = 0x9e3779b97f4a7c15;
@@ -47,7 +49,7 @@ __global__ void __launch_bounds__(PART_THREADS)
   const SampleParams order = params(row);
   if (order.slot < 0) return;
   auto token_at = [](int i) {  // past the end, the last token again
-    return min(int(blockIdx.x * PART_TOKENS + threadIdx.x) + PART_THREADS * i, VOCABULARY - 1);
+    return min(int(blockIdx.x * PART_TOKENS) + GROUP_TOKENS * warp() + 32 * i + lane(), VOCABULARY - 1);
   };
   float z[OWN];
   bool broken = false;
@@ -83,6 +85,8 @@ __global__ void __launch_bounds__(PART_THREADS)
     if (order.adjusted || order.masked) changed[row][token_at(i)] = z[i];
     top = Max{}(top, ranked(z[i], token_at(i)));
   }
+  Part& part = parts[row][blockIdx.x];
+  if (unsigned key = across_lanes(top, Max{}) >> 32; lane() == 0) part.keys[warp()] = key;
   top = across_block<PART_THREADS>(top, Max{});
   if (order.temperature != 0 && order.forced < 0) {
     auto key = key_of(order);
@@ -92,8 +96,9 @@ __global__ void __launch_bounds__(PART_THREADS)
     winner = across_block<PART_THREADS>(winner, Max{});
   }
   broken = __syncthreads_or(broken);
-  if (threadIdx.x == 0)
-    parts[row][blockIdx.x] = {value_of(top), value_of(winner), index_of(top), index_of(winner), broken};
+  if (threadIdx.x > 0) return;
+  part.largest = value_of(top), part.score = value_of(winner);
+  part.top = index_of(top), part.winner = index_of(winner), part.broken = broken;
 }
 
 // Calls visit(z[token], token) for the thread's tokens, with many loads in flight.
@@ -121,39 +126,72 @@ DEVICE Ranked own_best(const float* z, Ranked bound = ~0ull) {
   return best;
 }
 
+// The groups that may hold one of the `top_k` largest logits, in order. At least k tokens reach the k-th largest of the
+// groups' keys, which is returned.
+template <int GROUPS>
+DEVICE unsigned list_groups(const Part* parts, int top_k, short (&list)[GROUPS], unsigned& count) {
+  constexpr int OWN = divide_up(GROUPS, 1024);
+  unsigned keys[OWN], own = 0, least = 0;
+#pragma unroll
+  for (int i = 0; i < OWN; i++) {
+    int group = OWN * threadIdx.x + i;
+    keys[i] = group < GROUPS ? parts[group / PART_GROUPS].keys[group % PART_GROUPS] : 0;
+  }
+  auto each = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < OWN; i++)
+      if (int group = OWN * threadIdx.x + i; group < GROUPS && keys[i] >= least) visit(keys[i], group);
+  };
+  if (0 < top_k && top_k < GROUPS)
+    least = find_cut([&](auto add) { each([&](unsigned key, int) { add(key, 1); }); },
+                     [&](unsigned) { return unsigned(top_k); })
+                .key;
+  each([&](unsigned, int) { own++; });
+  own = sum_before(own, count);
+  each([&](unsigned, int group) { list[own++] = group; });
+  __syncthreads();
+  return least;
+}
+
 // Each thread brings one `part` of the row, and some the same.
 template <int VOCABULARY>
-DEVICE int sample_token(const SampleParams& order, const float* z, const Part& part) {
+DEVICE int sample_token(const SampleParams& order, const float* z, const Part* parts, const Part& part) {
   Ranked top = across_block<1024>(ranked(part.largest, part.top), Max{});
   float largest = value_of(top);
   if (order.temperature == 0 || !(fabsf(largest) < INFINITE)) return index_of(top);
   auto scaled = [&](float v) { return (v - largest) / order.temperature; };
   Ranked entrant = part.largest > -INFINITE ? ranked(part.score + scaled(part.largest), part.winner) : 0;
   int winner = index_of(across_block<1024>(entrant, Max{}));
-
   bool has_top_k = 0 < order.top_k && order.top_k < VOCABULARY;
-  unsigned least = 0, own_key = has_top_k || order.top_p < 1 ? own_best<VOCABULARY>(z) >> 32 : 0;
-  // After the first cut few threads have a token left, and hardly any more than two. They hold those from then on.
+  if (!has_top_k && order.top_p >= 1 && expf(scaled(z[winner])) >= order.min_p) return winner;
+
+  __shared__ short groups[divide_up(VOCABULARY, GROUP_TOKENS)];
+  unsigned listed, least = list_groups(parts, order.top_k, groups, listed);
+  // After that cut few threads have a token left, and hardly any more than two. They hold those from then on.
   int left = VOCABULARY;
   Ranked held[2] = {};
   auto each_kept = [&](auto visit) {
     auto offer = [&](float v, int token) {
       if (ordered(v) >= least) visit(v, token);
     };
-    if (own_key < least) return;
-    if (left > 2) return each_token<VOCABULARY>(z, offer);
     if (left == 2) offer(value_of(held[1]), index_of(held[1]));
-    offer(value_of(held[0]), index_of(held[0]));
+    if (left == 1 || left == 2) offer(value_of(held[0]), index_of(held[0]));
+#pragma unroll 1
+    for (int at = warp(); left > 2 && at < listed; at += 32) {
+      float values[GROUP_TOKENS / 32];
+      int first = groups[at] * GROUP_TOKENS + lane();
+#pragma unroll
+      for (int i = 0; i < GROUP_TOKENS / 32; i++) values[i] = z[min(first + 32 * i, VOCABULARY - 1)];
+#pragma unroll
+      for (int i = 0; i < GROUP_TOKENS / 32; i++)
+        if (first + 32 * i < VOCABULARY) offer(values[i], first + 32 * i);
+    }
   };
   if (has_top_k) {
+    int count = 0;
+    each_kept([&](float v, int token) { held[1] = held[0], held[0] = ranked(v, token), count++; });
+    left = count;
     auto top_k = [&](unsigned) { return unsigned(order.top_k); };
-    // At least k tokens reach the k-th largest of the threads' bests, so most threads need not look again.
-    if (order.top_k <= 1024) {
-      least = find_cut([&](auto add) { add(own_key, 1); }, top_k).key;
-      int count = 0;
-      each_kept([&](float v, int token) { held[1] = held[0], held[0] = ranked(v, token), count++; });
-      left = count;
-    }
     least = find_cut([&](auto add) { each_kept([&](float v, int) { add(ordered(v), 1); }); }, top_k).key;
   }
   if (order.top_p < 1) {
@@ -174,9 +212,8 @@ DEVICE int sample_token(const SampleParams& order, const float* z, const Part& p
 }
 
 template <int VOCABULARY>
-__global__ void __launch_bounds__(1024)
-    sample(View<float> all_logits, View<SampleParams> params, View<float> changed, View<Part> parts,
-           View<Sampled> results) {
+__global__ void __launch_bounds__(1024) sample(View<float> all_logits, View<SampleParams> params, View<float> changed,
+                                               View<Part> parts, View<Sampled> results) {
   constexpr int PARTS = divide_up(VOCABULARY, PART_TOKENS);
   static_assert(PARTS <= 1024);
   begin();
@@ -189,7 +226,7 @@ __global__ void __launch_bounds__(1024)
 
   int token = finite ? order.forced : 0;
   const float* z = order.adjusted || order.masked ? changed[blockIdx.x] : logits;
-  if (token < 0) token = sample_token<VOCABULARY>(order, z, part);
+  if (token < 0) token = sample_token<VOCABULARY>(order, z, parts[blockIdx.x], part);
   if (threadIdx.x == 0) sampled.token = token, sampled.finite = finite;
 
   if (!finite || order.top_logprobs < 0) return;
@@ -201,7 +238,8 @@ __global__ void __launch_bounds__(1024)
   for (int rank = 0; rank < min(order.top_logprobs, VOCABULARY); rank++) {
     if (rank) best = across_block<1024>(own = own == best ? own_best<VOCABULARY>(logits, best) : own, Max{});
     if (threadIdx.x == 0)
-      sampled.top_tokens[rank] = index_of(best), sampled.top_logprobs[rank] = logits[index_of(best)] - largest - log_mass;
+      sampled.top_tokens[rank] = index_of(best),
+      sampled.top_logprobs[rank] = logits[index_of(best)] - largest - log_mass;
   }
 }
 

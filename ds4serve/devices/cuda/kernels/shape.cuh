@@ -9,16 +9,6 @@
 
 enum Store { SET, ADD, OPERAND };
 
-template <int VALUE>
-struct Constant {
-  static constexpr int value = VALUE;
-};
-
-DEVICE void multiply(float (&sums)[4], const uint4& even_row, const uint4& odd_row, const uint4& x) {
-  mma(sums, even_row.x, odd_row.x, even_row.y, odd_row.y, x.x, x.y);
-  mma(sums, even_row.z, odd_row.z, even_row.w, odd_row.w, x.z, x.w);
-}
-
 // GROUPS matrices of ROWS x COLUMNS, each with its own part of x. FAN is 0 for a dense matrix. For experts, a token is
 // a pair, and FAN consecutive pairs share a row of x.
 template <int TYPE, int ROWS, int COLUMNS, int GROUPS, int SPAN, int FAN, int STORE, bool BIASED = false>

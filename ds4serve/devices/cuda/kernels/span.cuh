@@ -5,10 +5,10 @@
 
 constexpr int SPAN = 64;
 
-// Adds 32 columns to the scores of queries g and g + 8.
-DEVICE void score_chunk(float (&scores)[4], const uint4& low, const uint4& high, const uint4& key) {
-  mma(scores, low.x, high.x, low.y, high.y, key.x, key.y);
-  mma(scores, low.z, high.z, low.w, high.w, key.z, key.w);
+// One head's sums over one span, followed by that span's largest score and its sum of weights.
+template <int DIM>
+DEVICE float* span_result(float* of_row, int span, int heads, int head) {
+  return of_row + (span * heads + head) * (DIM + 4);
 }
 
 // 32 * CHUNKS columns of a span, straight from the cache into a warp's registers. Lane (g, t) holds columns
@@ -33,7 +33,7 @@ struct SpanRows {
   // Queries g and g + 8 times rows 8n + 2t and 8n + 2t + 1.
   DEVICE void score(const uint4 (&queries)[2][CHUNKS], int n, float (&scores)[4]) const {
 #pragma unroll
-    for (int c = 0; c < CHUNKS; c++) score_chunk(scores, queries[0][c], queries[1][c], parts[n][c]);
+    for (int c = 0; c < CHUNKS; c++) multiply(scores, queries[0][c], queries[1][c], parts[n][c]);
   }
 
   // Once scored, rows are transposed to serve as values.
@@ -65,8 +65,8 @@ struct SpanRows {
 // e^(score - largest), where a masked score is minus infinity.
 DEVICE float weight_of(float score, float largest) { return score == -INFINITE ? 0 : __expf(score - largest); }
 
-// Turns the scores of query g + 8q into pairs of weights, and returns their largest score and their sum. With MASKED, it
-// sees the span's rows up to `last`, or only the last WINDOW of those.
+// Turns the scores of query g + 8q into pairs of weights, and returns their largest score and their sum. With MASKED,
+// it sees the span's rows up to `last`, or only the last WINDOW of those.
 template <bool MASKED, int WINDOW = 0>
 DEVICE float2 span_softmax(float (&scores)[8][4], int q, float scale, int last, unsigned (&weights)[8]) {
   float largest = -INFINITE, sum = 0;
@@ -89,7 +89,8 @@ DEVICE float2 span_softmax(float (&scores)[8][4], int q, float scale, int last, 
 
 // The lane's part of 32 columns of a query.
 DEVICE uint4 query_chunk(float* query, int chunk) {
-  uint2 first = four(query + chunk * 32 + lane() % 4 * 8).fp16(), second = four(query + chunk * 32 + lane() % 4 * 8 + 4).fp16();
+  uint2 first = four(query + chunk * 32 + lane() % 4 * 8).fp16(),
+        second = four(query + chunk * 32 + lane() % 4 * 8 + 4).fp16();
   return make_uint4(first.x, first.y, second.x, second.y);
 }
 

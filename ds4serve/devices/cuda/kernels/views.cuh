@@ -33,6 +33,22 @@ DEVICE int uniform_warp() { return __shfl_sync(0xffffffff, warp(), 0); }
 
 constexpr __host__ __device__ int divide_up(int a, int b) { return (a + b - 1) / b; }
 
+template <int VALUE>
+struct Constant {
+  static constexpr int value = VALUE;
+};
+
+// Adds 32 columns to an mma's sums. A lane brings eight numbers of each of its two rows, and of one column of the
+// result.
+DEVICE void multiply(float (&sums)[4], const uint4& first_row, const uint4& second_row, const uint4& x) {
+  mma(sums, first_row.x, second_row.x, first_row.y, second_row.y, x.x, x.y);
+  mma(sums, first_row.z, second_row.z, first_row.w, second_row.w, x.z, x.w);
+}
+
+// `multiply` adds the first four of every eight columns in one mma, and the others in the next. Hopper's mmas take 16
+// adjacent ones. To give the same bits, they need each four in this place.
+DEVICE int mma_place(int column) { return (column & ~28) + (column & 4) * 4 + (column & 24) / 2; }
+
 // How a kernel with no weights to load ahead begins.
 DEVICE void begin() {
   let_next_start();

@@ -4,6 +4,7 @@ import numpy as np
 
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cuda.launches.base import Launches
+from ds4serve.devices.cuda.launches.fusion import FusedAttention
 from ds4serve.devices.cuda.launches.launcher import Argument, divide_up, instance
 from ds4serve.devices.ops.attention import Attention, RopeStore, WindowAttention
 from ds4serve.devices.ops.base import FEW_ROWS, Rows
@@ -14,8 +15,12 @@ from ds4serve.devices.ops.latent import Compress, Index, LatentAttention, Latent
 SPAN = 64  # cached rows; see span.cuh
 MOST_SPLIT_ROWS = 16  # so few rows can't fill a GPU, unless each span of their attention gets its own block
 FEWEST_PREFILL_ROWS = 512  # fewer have too few blocks for `prefill_attention`, which doesn't split a row's spans
-PREFILL_SHAPES = {32: (4, 2, True), 64: (4, 2, True), 128: (8, 1, True), 256: (8, 1, True)}  # by the heads' width
+PREFILL_SHAPES = {32: (4, 2), 64: (4, 2), 128: (8, 1), 256: (8, 1)}  # warps and their tiles, by the heads' width
+WGMMA_DIMS = (64, 128, 256)  # the heads that `attention_wgmma` takes
 MOST_LONE_ROWS = 32  # so few, as in a step with drafts, each get their own blocks
+DECODE_THREADS = 256  # of `decode_attention`, for each SM
+FEWEST_WGMMA_SPANS = 6  # of latent attention: `latent_wgmma` is slower to begin and end a row
+MOST_OCTET_ROWS = 2  # so few have SMs to spare, and a block of latent attention takes 8 heads in place of 16
 MOST_SCORES = 64 << 20  # the indexer takes as many rows at a time as have room for their scores
 
 
@@ -55,7 +60,10 @@ class AttentionLaunches(Launches):
             return
         inputs, finish = (op.queries, cache.keys, cache.values, None), (op.sinks, op.gates)
         if _is_long_chunk(rows) and op.chosen is None:
-            self._prefill_attention(op, (*inputs, finish), cache.heads, dim, cache.page_tokens)
+            if self._launch.driver.hopper and dim in WGMMA_DIMS:
+                self._attention_wgmma(op)
+            else:
+                self._prefill_attention(op, (*inputs, finish), cache.heads, dim, cache.page_tokens)
             return
         block_heads = _block_heads(group)
         seen, top_k = op.seen(rows.longest), 0 if op.chosen is None else op.chosen.shape[1]
@@ -72,6 +80,31 @@ class AttentionLaunches(Launches):
         if spread:
             kernel = instance("merge_rounds", dim, top_k, warps)
             self._launch("attention", kernel, (heads, count), dim, of_spans, finish, op.out, rows)
+
+    def fused_attention(self, fused: FusedAttention) -> None:
+        store, op, cache, rows = fused.store, fused.attention, fused.store.cache, fused.store.rows
+        dim, heads = cache.head_dim, op.queries.shape[1] // cache.head_dim
+        block_heads, of_spans = (
+            _block_heads(heads // cache.heads),
+            self._take_partials(rows.count, rows.longest, heads, dim),
+        )
+        blocks = heads // block_heads
+        depth = min(of_spans.shape[1], divide_up(DECODE_THREADS * self._launch.driver.sms, dim * blocks * rows.count))
+        constants = (
+            heads // cache.heads,
+            block_heads,
+            dim,
+            len(store.frequencies),
+            cache.page_tokens,
+            store.split,
+            store.query_norm is not None,
+        )
+        inputs = (store.qkv, store.frequencies, _head_norm(store.query_norm), _head_norm(store.key_norm))
+        arguments = (*inputs, cache.keys, cache.values, of_spans, rows, float(op.scale))
+        kernel, grid = instance("decode_attention", *constants), (rows.count, blocks, depth)
+        self._launch("decode_attention", kernel, grid, dim, *arguments)
+        kernel, finish = instance("merge_rounds", dim, 0, 0), (op.sinks, op.gates)
+        self._launch("attention", kernel, (heads, rows.count), dim, of_spans, finish, op.out, rows)
 
     def window_attention(self, op: WindowAttention) -> None:
         rows, count, dim, (_, window, kv_width) = op.rows, op.rows.count, op.head_dim, op.window.shape
@@ -152,14 +185,21 @@ class AttentionLaunches(Launches):
     def _attend_to_latents(self, shape: str, p: Argument, count: int, partials: Buffer) -> None:
         """`p` is the struct `shape` of latent.cu."""
         heads, width = partials.shape[2], partials.shape[3] - 4
-        if count > MOST_SPLIT_ROWS:
+        is_large = count >= FEWEST_PREFILL_ROWS and partials.shape[1] >= FEWEST_WGMMA_SPANS and heads > 32
+        if is_large and self._launch.driver.hopper:
+            kernel, grid = instance("latent_wgmma", shape), (divide_up(heads, 64), count)
+            self._launch("hopper_latent", kernel, grid, 256, p, shared_bytes=3 * 2 * SPAN * width + 1024)
+        elif count > MOST_SPLIT_ROWS:
             tiles = 2 if heads > 16 and count > 64 else 1  # two halve the reads of the cache, and the blocks
             grid = (divide_up(heads, 16 * tiles), count)
-            self._launch("latent", instance("latent_attention", shape, tiles, False), grid, width // 2, p)
+            self._launch("latent", instance("latent_attention", shape, 2 * tiles, False), grid, width // 2, p)
         else:
-            blocks = divide_up(heads, 16)
+            octets = 1 if count <= MOST_OCTET_ROWS else 2
+            blocks = divide_up(heads, 8 * octets)
             spread = min(partials.shape[1], max(self._launch.driver.sms // (blocks * count), 2))
-            self._launch("latent", instance("latent_attention", shape, 1, True), (blocks, count, spread), width // 2, p)
+            self._launch(
+                "latent", instance("latent_attention", shape, octets, True), (blocks, count, spread), width // 2, p
+            )
             self._launch("latent", instance("merge_spans", shape), (heads, count), width // 8, p)
 
     def window_store(self, op: WindowStore) -> None:
@@ -184,16 +224,31 @@ class AttentionLaunches(Launches):
         page: int,
         window: int = 0,
     ) -> None:
-        (warps, tiles, holds_queries), group = PREFILL_SHAPES[dim], op.out.shape[1] // dim // kv_heads
+        (warps, tiles), group = PREFILL_SHAPES[dim], op.out.shape[1] // dim // kv_heads
         tiles = 1 if window else tiles  # its addresses need the registers
-        kernel = instance(
-            "prefill_attention", group, dim, page, window, op.sinks is not None, warps, tiles, holds_queries
-        )
+        kernel = instance("prefill_attention", group, dim, page, window, op.sinks is not None, warps, tiles)
         queries = 16 * warps * tiles
-        shared_bytes = 16 * SPAN * ((dim // 8 | 4) + dim // 8 + 1) + (0 if holds_queries else 2 * queries * dim)
+        shared_bytes = 16 * SPAN * ((dim // 8 | 4) + dim // 8 + 1)
         arguments = (*inputs, float(op.scale), op.out, op.rows, op.rows.count)
         grid = (kv_heads, divide_up(op.rows.count * group, queries))
         self._launch("prefill_attention", kernel, grid, 32 * warps, *arguments, shared_bytes=shared_bytes)
+
+    def _attention_wgmma(self, op: Attention) -> None:
+        cache, count, dim = op.cache, op.rows.count, op.cache.head_dim
+        warps, stages, group = 8, 2, op.out.shape[1] // dim // cache.heads
+        kernel = instance("attention_wgmma", group, dim, cache.page_tokens, op.sinks is not None, warps, stages)
+        arguments = (
+            op.queries,
+            cache.keys,
+            cache.values,
+            (op.sinks, op.gates),
+            float(op.scale),
+            op.out,
+            op.rows,
+            count,
+        )
+        grid, ring_bytes = (cache.heads, divide_up(count * group, 16 * warps)), stages * 4 * SPAN * dim + 1024
+        self._launch("hopper_attention", kernel, grid, 32 * warps, *arguments, shared_bytes=ring_bytes)
 
     def _take_partials(self, rows: int, seen: int, heads: int, width: int) -> Buffer:
         """Each span's result. A step of many rows takes them unused, so that measuring it covers the smaller ones."""

@@ -4,6 +4,8 @@ from ds4serve.devices.cuda.launches.base import Launches
 from ds4serve.devices.cuda.launches.launcher import divide_up, instance
 from ds4serve.devices.ops.delta import DELTA_DIM, DeltaRule
 
+SCAN_BYTES = 2 * 16 * 4 * (292 + 4 * 96)  # two tiles of 16 rows, and their results' shares
+
 
 class DeltaLaunches(Launches):
     def delta_rule(self, op: DeltaRule) -> None:
@@ -23,6 +25,13 @@ class DeltaLaunches(Launches):
             self._launch("delta", instance("delta_step", shape), (heads, count), 512, p)
             return
         self._launch("delta", instance("delta_prepare", shape), (divide_up(count, 8), divide_up(parts + 1, 4)), 128, p)
-        self._launch("delta", instance("delta_scan", shape), (4, heads), 128, p)
+        self._launch(
+            "delta",
+            instance("delta_scan", shape),
+            (4, heads),
+            256,
+            p,
+            shared_bytes=SCAN_BYTES + per_channel * 128 * DELTA_DIM,
+        )
         self._launch("delta", instance("delta_gate", shape), (count, divide_up(heads, 8)), 256, p)
         self._remember(op.qkv, layer.convolution.ring, rows)

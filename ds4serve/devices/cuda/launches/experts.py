@@ -8,17 +8,19 @@ import numpy as np
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cuda.launches.launcher import Argument, Launcher, divide_up, instance, threads_for_row
 from ds4serve.devices.cuda.launches.matmul import GEMV_JOB, WGMMA_JOB, Batch, MatmulLauncher
+from ds4serve.devices.cuda.launches.prefetch import MOST_PREFETCH_ROWS, Prefetcher
 from ds4serve.devices.cuda.launches.route import RouterLaunches
 from ds4serve.devices.cuda.launches.scratch import Scratch
 from ds4serve.devices.cuda.layouts import RowRun, packed_bytes, padded, runs_of
-from ds4serve.devices.cuda.weights.fetch import Ahead, ExpertSource, FetchDemand
+from ds4serve.devices.cuda.weights.fetch import Ahead, ExpertSource, FetchDemand, Prefetch
 from ds4serve.devices.expert_cache import VICTIMS, ExpertCache, ExpertTensors, model_layers
 from ds4serve.devices.ops.dense import Norm
-from ds4serve.devices.ops.moe import Experts
+from ds4serve.devices.ops.moe import Experts, Route
 
-MOST_ROWS_BESIDE = 32  # up to here, a layer that can't miss runs its shared expert on the branch
+MOST_ROWS_BESIDE = 32  # up to here, a layer that can't miss runs its shared expert on a branch
 MOST_GEMV_PAIRS = 6  # for each expert, on average
 FEWEST_ROWS_AHEAD = 256  # fewer need too few of a layer's experts
+_NO_BATCH = (None, None, None)
 _NO_BIASES = (None, None, None, 0.0, 0)
 
 
@@ -54,7 +56,8 @@ class Lookahead:
         if place.staging is not None and len(place.staging) >= place.tensors.count:
             self.turns += 1
             self.running = ahead = Ahead(layer, self.turns, place.staging, self.stop, self.marks)
-            launch.driver.branch(lambda: place.source.fetch_ahead(table.scores[layer:], table.slot_of[layer:], ahead))
+            scores, slot_of = table.scores[layer:], table.slot_of[layer:]
+            launch.driver.branch(lambda: place.source.fetch_ahead(scores, slot_of, ahead), link=True)
 
     def take(self, layer: int) -> Ahead | None:
         """The layer's own fetch follows it on the branch, so joining that joins both."""
@@ -68,6 +71,7 @@ class CudaExpertCache(ExpertCache):
     complete: set[int]  # layers that were preloaded whole into a pool that never evicts: they can't miss
     lookahead: Lookahead
     check_files: Callable[[], None]
+    prefetcher: Prefetcher | None
 
     def check(self) -> None:
         self.check_files()
@@ -94,7 +98,7 @@ def take_fetches(scratch: Scratch, experts: int) -> tuple[Buffer, Buffer]:
 
 
 class ExpertLayer:
-    """One `Experts` op. The misses are fetched and computed on a branch, beside the shared expert and hits."""
+    """One `Experts` op. docs/cuda.md draws its branches."""
 
     def __init__(self, launch: Launcher, matmul: MatmulLauncher, scratch: Scratch, op: Experts) -> None:
         cache, layer, routing = op.cache, op.layer, op.routing
@@ -106,42 +110,63 @@ class ExpertLayer:
         self._pairs = self._rows * self._used
         self._job_size = GEMV_JOB if self._pairs <= MOST_GEMV_PAIRS * self._experts else matmul.gemm_job
 
-    def run(self, router: RouterLaunches | None = None, norm: Norm | None = None) -> None:
-        """For one row, the `router`'s choice can be fused with the look-up, and the next `norm` with the sum."""
-        x, shared, complete = self._op.x, self._op.shared, self._layer in self._cache.complete
+    def run(
+        self, router: RouterLaunches | None = None, norm: Norm | None = None, next_route: Route | None = None
+    ) -> None:
+        """For one row, the `router`'s choice can be fused with the look-up, and the next `norm` with the sum.
+
+        With `next_route`, which is the next layer's on this one's input, that layer's likeliest miss is prefetched.
+        """
+        cache, shared, complete = self._cache, self._op.shared, self._layer in self._cache.complete
+        branch, following = self._launch.driver.branch, self._layer + 1
         hits, misses = self._take_batch(), self._take_batch()
         fetches = take_fetches(self._scratch, self._experts)
         routed = MlpScratch.take(self._scratch, self._pairs, self._width, self._hidden, apart=self._rows == 1)
-        tokens = self._matmul.input_for(self._job_size, x)
-        ahead = self._cache.lookahead.take(self._layer)
-        # A graph would freeze the look-ahead's turn, and trust the marks of its last replay.
-        reads_ahead = self._rows >= FEWEST_ROWS_AHEAD and not (self._launch.recording or self._op.pauses)
-        demand = FetchDemand(self._routing.experts, reads_ahead)
+        tokens = self._matmul.input_for(self._job_size, self._op.x)
         of_shared = MlpScratch.take(self._scratch, self._rows, self._width, shared.down.shape[1]) if shared else None
-
-        def fetch_and_compute() -> None:
-            self._place.source.fetch(fetches, ahead, demand)
-            self._compute(misses, tokens, routed, few=True)
-
-        def compute_shared() -> None:
-            if shared and of_shared:
-                self._matmul.dense(shared.gate_up, x, of_shared.wide)
-                self._swiglu(of_shared, shared.limit, None)
-                self._matmul.dense(shared.down, of_shared.hidden, of_shared.out)
-
+        ahead, demand = cache.lookahead.take(self._layer), self._demand()
+        may_guess = self._op.reads_ahead and self._rows <= MOST_PREFETCH_ROWS and following not in cache.complete
+        prefetcher = cache.prefetcher if may_guess and next_route else None
         beside = shared and complete and self._rows <= MOST_ROWS_BESIDE
-        join = self._launch.driver.branch(compute_shared) if beside else None
-        self._look_up(hits, misses, fetches, ahead, router)
-        if not complete:
-            join = self._launch.driver.branch(fetch_and_compute)
+        # One expert takes about as long as all of a lone row's, so nothing is gained by computing its hits first.
+        apart = self._rows > 1 and not complete
+
+        join_shared = branch(lambda: self._compute_shared(of_shared)) if beside else None
+        self._look_up(hits, misses if apart else None, fetches, ahead, router, demand.prefetch)
+        join_fetch = branch(lambda: self._place.source.fetch(fetches, ahead, demand), link=True) if apart else None
+        if prefetcher and next_route:
+            prefetcher.guess(following, next_route)
+        if not (apart or complete):
+            if demand.prefetch:
+                demand.prefetch.join()
+            self._place.source.fetch(fetches, ahead, demand)
+        if prefetcher and self._rows == 1:
+            prefetcher.copy(following, cache.places[following].source)
         if not beside:
-            compute_shared()
+            self._compute_shared(of_shared)
         self._compute(hits, tokens, routed, few=False)
-        if join:
-            join()
-        if demand.reads_ahead and self._layer + 1 < model_layers(self._cache.layers):
-            self._cache.lookahead.start(self._launch, self._cache, self._layer + 1)
+        if join_fetch:
+            join_fetch()
+            self._compute(misses, tokens, routed, few=True)
+        if prefetcher and self._rows > 1:  # not before, since the experts of several rows need every SM whole
+            prefetcher.copy(following, cache.places[following].source)
+        if join_shared:
+            join_shared()
+        if demand.reads_ahead and following < model_layers(cache.layers):
+            cache.lookahead.start(self._launch, cache, following)
         self._combine(routed, of_shared, norm)
+
+    def _demand(self) -> FetchDemand:
+        # A graph would freeze the look-ahead's turn, and trust the marks of its last replay.
+        reads_ahead = self._op.reads_ahead and self._rows >= FEWEST_ROWS_AHEAD and not self._launch.recording
+        prefetcher = self._cache.prefetcher
+        return FetchDemand(self._routing.experts, reads_ahead, prefetcher.take(self._layer) if prefetcher else None)
+
+    def _compute_shared(self, scratch: MlpScratch | None) -> None:
+        if (shared := self._op.shared) and scratch:
+            self._matmul.dense(shared.gate_up, self._op.x, scratch.wide)
+            self._swiglu(scratch, shared.limit, None)
+            self._matmul.dense(shared.down, scratch.hidden, scratch.out)
 
     def _take_batch(self) -> Batch:
         take = self._scratch.take
@@ -151,10 +176,11 @@ class ExpertLayer:
     def _look_up(
         self,
         hits: Batch,
-        misses: Batch,
+        misses: Batch | None,
         fetches: tuple[Buffer, Buffer],
         ahead: Ahead | None,
         router: RouterLaunches | None,
+        prefetch: Prefetch | None,
     ) -> None:
         place, table, own = self._place, self._cache.table, slice(self._place.pool_number, None)
         of_pool = (table.victims[own], table.cursors[own])
@@ -168,8 +194,19 @@ class ExpertLayer:
             place.source.vacant,
         )
         stop, turn = (ahead.stop, ahead.turn) if ahead else (None, 0)
-        scalars = (self._rows, self._layer, len(place.pool), self._job_size, turn, place.source.blocks)
-        look_up = (parts, place.pool, place.staging, hits, misses, *fetches, stop, *scalars)
+        job_size = 1 if self._rows == 1 else self._job_size  # a table may list an expert twice for a token
+        scalars = (self._rows, self._layer, len(place.pool), job_size, turn, place.source.blocks)
+        look_up = (
+            parts,
+            place.pool,
+            place.staging,
+            hits,
+            misses or _NO_BATCH,
+            *fetches,
+            stop,
+            prefetch.guess if prefetch else None,
+            *scalars,
+        )
         kind = instance("LookUp", self._experts, self._used, VICTIMS)
         threads = min(32 * divide_up(max(self._experts, self._pairs), 32), 1024)
         if router:
@@ -182,9 +219,12 @@ class ExpertLayer:
         place, limit = self._place, self._op.limit
         most_jobs = min(self._pairs, self._experts + self._pairs // self._job_size)
         for run in place.gate_up:
-            self._matmul.routed(run, batch, most_jobs, self._job_size, self._used, x, scratch.wide, few)
+            if self._rows == 1:
+                self._matmul.of_row(run, batch, x, scratch.wide)
+            else:
+                self._matmul.routed(run, batch, most_jobs, self._job_size, self._used, x, scratch.wide, few)
         if self._rows == 1:
-            self._matmul.down_of_row(place.down, batch, x, scratch.out, *self._activation(scratch, limit, True))
+            self._matmul.of_row(place.down, batch, x, scratch.out, self._activation(scratch, limit, True))
         else:
             self._swiglu(scratch, limit, batch)
             self._matmul.routed(place.down, batch, most_jobs, self._job_size, 1, scratch.hidden, scratch.out, few)
@@ -200,7 +240,7 @@ class ExpertLayer:
         (rows, width), (kind, activation) = scratch.hidden.shape, self._activation(scratch, limit, batch is not None)
         threads = threads_for_row(padded(width), most=256)
         kernel = instance("swiglu", kind, threads, batch is not None and self._job_size == WGMMA_JOB)
-        self._launch("experts", kernel, (rows,), threads, activation, batch or (None, None, None), scratch.hidden)
+        self._launch("experts", kernel, (rows,), threads, activation, batch or _NO_BATCH, scratch.hidden)
 
     def _combine(self, routed: MlpScratch, shared: MlpScratch | None, norm: Norm | None) -> None:
         op, routing, of_shared = self._op, self._routing, (shared.out, shared.scales) if shared else (None, None)

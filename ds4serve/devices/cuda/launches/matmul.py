@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from math import log2
 
 import numpy as np
 
@@ -17,10 +18,9 @@ GEMV_JOB, GEMM_JOB, WGMMA_JOB = 8, 64, 128  # tokens
 GEMM_RING_BYTES = 3 * GEMM_JOB * 320
 WGMMA_RING_BYTES = 4 * WGMMA_JOB * 256 + 1024  # with room to align it
 CROWDED_TILES = 16  # of experts, for each SM: more than it has warps
-DOWN_WARPS, DOWN_BYTES = (
-    8,
-    640,
-)  # of `swiglu_and_down`: a block's warps, and the packed bytes of a row that load together
+MOST_ROUNDS, FEWEST_ROLLING_BYTES = 8, 12e6  # of `RollingGemv`. With more rounds, blocks soon fall out of step anyway
+MOST_SPAN_BYTES = 550  # of a row's span, which `RollingGemv` keeps in registers
+AHEAD_BYTES = 160  # of an expert's row, which `gate_and_up` loads together. With more, its longer loop is slower
 FEWEST_PAIRED_TILES = 256  # half as many blocks must still fill a GPU
 
 
@@ -55,7 +55,7 @@ def tiling_of(
     job_size: int,
     crowded: bool = False,
     biased: bool = False,
-    late: bool = False,
+    rounds: int = 1,
 ) -> Tiling:
     span = divide_up(run.columns, STEP) if fan else span_of(run.rows, run.columns)
     shape = instance("Shape", run.type, run.rows // groups, run.columns, groups, span, fan, store, biased)
@@ -70,14 +70,16 @@ def tiling_of(
         return Tiling("matmul", instance("gemm", shape, per_warp), blocks, 256, codebook_bytes + GEMM_RING_BYTES)
     if fan:
         per_warp, warps = (2, 12) if crowded and run.type != QuantType.F16 else (1, 16)
-        return Tiling(
-            "matmul", instance("expert_gemv", shape, per_warp, warps, late), tiles, 32 * warps, codebook_bytes
-        )
+        return Tiling("matmul", instance("expert_gemv", shape, per_warp, warps), tiles, 32 * warps, codebook_bytes)
     spans, octets = divide_up(run.columns, span * STEP), job_size // 8
     has_registers = octets <= span and run.type != QuantType.F16 and not codebook_bytes
     paired = octets > 1 and groups * tiles >= FEWEST_PAIRED_TILES and has_registers
     per_warp, crews = 1 + paired, max(8 // spans, 1)
     gemv, blocks = instance("Gemv", shape, octets, per_warp, crews), groups * divide_up(tiles, per_warp * crews)
+    can_roll = run.columns % (span * STEP) == 0 and span * PACKED_BYTES[run.type] // 2 <= MOST_SPAN_BYTES
+    if rounds > 1 and can_roll and not codebook_bytes:
+        gemv, blocks = instance("RollingGemv", shape, crews, rounds), divide_up(groups * tiles, crews * rounds)
+        return Tiling("matmul", instance("gemv", gemv), blocks, 32 * spans * crews, rounds * spans * crews * 512, gemv)
     warps, pairs_as = spans * crews, gemv if octets <= 2 and not codebook_bytes else None
     return Tiling(
         "matmul", instance("gemv", gemv), blocks, 32 * warps, codebook_bytes + warps * per_warp * octets * 512, pairs_as
@@ -98,9 +100,10 @@ class MatmulLauncher:
         job_size = 8 if tokens <= 8 else 16 if tokens <= 16 else 32 if tokens <= MOST_GEMV_ROWS else self.gemm_job
         mark, x = self._scratch.used_bytes, self.input_for(job_size, x)
         self._scratch.used_bytes = mark  # nothing else runs until that copy of x has been read
+        rounds = self._rounds(matrix, groups) if job_size == 8 else 1
         parts = [
             (
-                tiling_of(run, groups, 0, store, job_size, biased=bias is not None),
+                tiling_of(run, groups, 0, store, job_size, biased=bias is not None, rounds=rounds),
                 self._shape(matrix.address, run, x, out, None, scale, bias),
             )
             for run in runs_of(matrix.tensors)
@@ -131,22 +134,37 @@ class MatmulLauncher:
     ) -> None:
         """out[pair] = the pair's expert times x[pair // fan], for the batch's pairs. Misses are mostly `few`."""
         crowded = most_jobs * divide_up(run.rows, TILE) > CROWDED_TILES * self._launch.driver.sms
-        tiling = tiling_of(run, 1, fan, "SET", job_size, crowded and not few, late=len(x) == 1)
+        tiling = tiling_of(run, 1, fan, "SET", job_size, crowded and not few)
         blocks = most_jobs * tiling.blocks_per_job
         if job_size == GEMV_JOB:  # its blocks loop over the jobs, so no more are needed than run at once
             blocks = min(blocks, self._launch.driver.sms)
         self._run(tiling, blocks, self._shape(0, run, x, out, batch, 1.0))
 
-    def down_of_row(self, run: RowRun, batch: Batch, x: Buffer, out: Buffer, kind: str, swiglu: Argument) -> None:
-        """`routed` for the activations of a `Swiglu` struct. It must directly follow `routed` on the one row of `x`."""
-        steps, fitting = divide_up(run.columns, STEP), max(DOWN_BYTES // PACKED_BYTES[run.type], 1)
-        ahead = divide_up(steps, 2) if 2 * fitting >= steps else 1 << fitting.bit_length() - 1
-        shape = instance("Shape", run.type, run.rows, run.columns, 1, steps, 1, "SET")
-        kernel = instance("swiglu_and_down", shape, kind, DOWN_WARPS, ahead)
-        grid = (divide_up(run.rows, TILE * DOWN_WARPS), len(out))
-        arguments = (self._shape(0, run, x, out, batch, 1.0), swiglu)
+    def of_row(
+        self, run: RowRun, batch: Batch, x: Buffer, out: Buffer, swiglu: tuple[str, Argument] | None = None
+    ) -> None:
+        """`routed` for the one row of `x` or, directly after that, for what a `Swiglu` (type and struct) makes."""
+        steps, tiles = divide_up(run.columns, STEP), divide_up(run.rows, TILE)
+        warps = divide_up(tiles, max(self._launch.driver.sms // len(out), 1))  # a block for each SM
+        warps = min(max(warps, 4, divide_up(run.columns, 1024)), 16)
+        ahead = 1 << max(round(log2(AHEAD_BYTES / PACKED_BYTES[run.type] * 2)), 0)
+        if swiglu:  # its registers must fit beside those of the kernel before it
+            ahead = 2 if PACKED_BYTES[run.type] <= 256 and warps <= 12 else 1
+        ahead = min(ahead, divide_up(steps, 2))
+        shape, own = instance("Shape", run.type, run.rows, run.columns, 1, steps, 1, "SET"), swiglu or ()
+        kernel = instance("swiglu_and_down" if swiglu else "gate_and_up", shape, warps, ahead, *own[:1])
+        arguments, grid = (self._shape(0, run, x, out, batch, 1.0), *own[1:]), (divide_up(tiles, warps), len(out))
         shared_bytes = CODEBOOK_BYTES.get(run.type, 0) + 2 * steps * STEP
-        self._launch("one_row", kernel, grid, 32 * DOWN_WARPS, *arguments, shared_bytes=shared_bytes)
+        self._launch("one_row", kernel, grid, 32 * warps, *arguments, shared_bytes=shared_bytes)
+
+    def _rounds(self, matrix: Matrix, groups: int) -> int:
+        """How many times the GEMV's blocks fill the GPU, if that suits `RollingGemv`. Otherwise 1."""
+        tilings = [tiling_of(run, groups, 0, "SET", GEMV_JOB) for run in runs_of(matrix.tensors)]
+        if matrix.nbytes < FEWEST_ROLLING_BYTES or {each.threads for each in tilings} not in ({256}, {512}):
+            return 1
+        threads = sum(each.blocks_per_job * each.threads for each in tilings)
+        rounds = divide_up(threads, 512 * self._launch.driver.sms)
+        return rounds if rounds <= MOST_ROUNDS else 1
 
     def _shape(
         self,

@@ -1,6 +1,7 @@
 """Each op as launches of the kernels in `kernels/`, in a method of the op's name."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -72,7 +73,7 @@ class OpLaunches(AttentionLaunches, DeltaLaunches, StreamLaunches):
         self._launch("hyper", kernel, grid, threads, op.streams, sums, *weights, op.mix, op.out, op.exact)
 
     def route(self, op: moe.Route) -> None:
-        router = RouterLaunches(self._launch, self._scratch, op)
+        router = RouterLaunches(self._launch, self._scratch.take, op)
         router.dots()
         router.choose()
 
@@ -80,16 +81,20 @@ class OpLaunches(AttentionLaunches, DeltaLaunches, StreamLaunches):
         ExpertLayer(self._launch, self._matmul, self._scratch, op).run()
 
     def fused_moe(self, op: FusedMoe) -> None:
-        router = RouterLaunches(self._launch, self._scratch, op.route)
+        router = RouterLaunches(self._launch, self._scratch.take, op.route)
         if op.before:
             router.norm_and_dots(op.before)
         else:
             router.dots()
-        ExpertLayer(self._launch, self._matmul, self._scratch, op.experts).run(router, op.after)
+        if len(op.route.x) > 1:
+            router.choose()
+        next_route = op.next_route and replace(op.next_route, x=op.route.x)
+        layer = ExpertLayer(self._launch, self._matmul, self._scratch, op.experts)
+        layer.run(router if len(op.route.x) == 1 else None, op.after, next_route)
 
     def sample(self, op: sampling.Sample) -> None:
         (rows, vocabulary), state = op.logits.shape, op.state
-        parts = self._scratch.take(rows, divide_up(vocabulary, 2048), 5, dtype=np.int32)  # of sample.cu's `Part`
+        parts = self._scratch.take(rows, divide_up(vocabulary, 2048), 13, dtype=np.int32)  # of sample.cu's `Part`
         both, grid = (op.logits, op.params, self._scratch.take(rows, vocabulary), parts), (parts.shape[1], rows)
         drafts = (op.drafts.tokens, op.drafts.masks) if op.drafts else (None, None)
         adjustments = (state.seen, state.bias, state.masks, *drafts)

@@ -1,6 +1,6 @@
 """Launching the kernels of `fetch.cu`, which read weights from pinned RAM."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,8 @@ PIECE_BYTES = 24 * 1024
 MOST_ROW_BYTES = 40 * 1024  # two must fit in the shared memory of every card
 RING_BYTES = 56 * 1024
 FETCH_BLOCKS = 32  # enough to fill the link, and few enough to leave the GPU to the hits
+PREFETCH_BLOCKS = 4  # `copy_guess` then has 128 KiB in flight, and a GEMV still has the SMs that it needs
+PACKING_BLOCKS = 96  # that a fetch adds for what was prefetched
 QUICK_TYPES = {QuantType.IQ2_XXS, QuantType.Q2_K}  # these pack so fast that half as many do
 
 
@@ -30,11 +32,21 @@ class Ahead:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """One run of `copy_guess`."""
+
+    guess: Buffer
+    struct: Argument  # of `prefetch.cuh`
+    join: Callable[[], None]  # of the branch that it runs on
+
+
+@dataclass(frozen=True)
 class FetchDemand:
     """The step behind a fetch."""
 
     chosen: Buffer  # [rows, used]
     reads_ahead: bool  # it will need most of the next layer too
+    prefetch: Prefetch | None = None
 
 
 def pack_matrix(launch: Launcher, tensor: Tensor, source: int, target: int) -> None:
@@ -59,14 +71,19 @@ class ExpertSource:
         self, fetches: tuple[Buffer, Buffer], ahead: Ahead | None = None, demand: FetchDemand | None = None
     ) -> None:
         staged = (ahead.staging, ahead.marks, ahead.turn) if ahead else (None, None, 0)
-        self._run("fetch", "fetch_experts", *fetches, *staged)
+        prefetch = demand.prefetch if demand else None
+        arguments = (*fetches, *staged, prefetch.struct if prefetch else (None,) * 4, self.blocks)
+        self._run("fetch", "fetch_experts", *arguments, more_blocks=PACKING_BLOCKS if prefetch else 0)
+
+    def copy_guess(self, prefetch: Argument) -> None:
+        self._launch("prefetch", instance("copy_guess", self._shape), (PREFETCH_BLOCKS,), 512, self._experts, prefetch)
 
     def fetch_ahead(self, scores: Buffer, slot_of: Buffer, ahead: Ahead) -> None:
         self._run("fetch", "fetch_ahead", scores, slot_of, ahead.staging, ahead.stop, ahead.marks, ahead.turn)
 
-    def _run(self, file: str, template: str, *arguments: Argument) -> None:
+    def _run(self, file: str, template: str, *arguments: Argument, more_blocks: int = 0) -> None:
         stages, stage_bytes = self._ring
-        kernel, grid = instance(template, self._shape, stages, stage_bytes, self._count), (self.blocks,)
+        kernel, grid = instance(template, self._shape, stages, stage_bytes, self._count), (self.blocks + more_blocks,)
         self._launch(file, kernel, grid, 512, self._experts, *arguments, shared_bytes=stages * stage_bytes)
 
 
