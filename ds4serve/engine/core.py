@@ -18,7 +18,7 @@ from ds4serve.kv.space import KvSpace
 
 STALLED_SECONDS = 0.5  # while every sequence waits, how often to check whether a disk read has timed out
 # Beside streams a chunk runs in slices of about the longer of these, with a decode step after each.
-LEAST_SLICE_SECONDS, SLICE_DECODE_STEPS = 0.04, 4
+LEAST_SLICE_SECONDS, SLICE_DECODE_STEPS = 0.06, 6
 
 
 @dataclass

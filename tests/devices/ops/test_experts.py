@@ -1,4 +1,4 @@
-"""What the experts op computes. `test_board.py` has how it finds the experts."""
+"""What the experts op computes. `test_cache_table.py` has how it finds the experts."""
 
 from dataclasses import replace
 
