@@ -71,7 +71,7 @@ class Runner:
         self.proposing = ProposalRunner(device, self._program, plan, self.hints.cache)
         self._params = np.zeros(workload.decode_rows, SAMPLE_PARAMS)  # of the sequence in each slot
         self._graphs: list[tuple[Inputs, Callable[[], None]]] = []  # the cheapest first
-        self._without_guesses: Callable[[], None] | None = None  # the first of those again
+        self._without_guesses: Callable[[], None] | None = None  # the first, recorded without prefetching
         self._missed_bytes = 0.0  # in a layer of recent steps of one row
 
     def record(self) -> None:
@@ -85,7 +85,7 @@ class Runner:
                 self.device.write(inputs.target, inputs.bytes)
                 self.device.rehearse(ops)
             self._graphs.append((inputs, self.device.record(ops)))
-            if size.rows == 1 and plan.workload.prefetch and self.hints.miss_bytes:
+            if len(self._graphs) == 1 and plan.workload.prefetch and self.hints.miss_bytes:
                 plain = [replace(op, reads_ahead=False) if isinstance(op, Experts) else op for op in ops]
                 self._without_guesses = self.device.record(plain)
         self.proposing.record()
@@ -108,7 +108,7 @@ class Runner:
         )
         inputs.fill(step.pieces, self._params)
         self.device.write(inputs.target, inputs.bytes)
-        if self._without_guesses and inputs.size.rows == 1 and self._missed_bytes < FEWEST_BYTES_TO_GUESS:
+        if self._without_guesses and inputs is self._graphs[0][0] and self._missed_bytes < FEWEST_BYTES_TO_GUESS:
             replay = self._without_guesses
         if replay:
             replay()

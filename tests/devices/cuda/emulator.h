@@ -249,6 +249,7 @@ inline unsigned __ballot_sync(unsigned, bool own) {
 inline long long load_acquire(const long long& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 inline void store_release(long long& word, long long value) { __atomic_store_n(&word, value, __ATOMIC_RELEASE); }
 inline uint4 load_fresh(const void* address) { return *(const uint4*)address; }
+inline void __threadfence() {}
 inline void __threadfence_system() {}
 inline void nap() { usleep(20); }
 inline long long nanoseconds() {

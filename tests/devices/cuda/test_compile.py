@@ -29,7 +29,7 @@ def launches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dry")
     pinned = launches_of(folder, "deepseek-v4-flash", layers=4, drafts=True)
     pinned |= launches_of(folder, "qwen3.8-flash-next", layers=4, drafts=True)
-    pinned |= launches_of(folder, "gpt-oss-20b", layers=2)
+    pinned |= launches_of(folder, "gpt-oss-20b", layers=2) | launches_of(folder, "glm-5.3-flash", layers=4)
     pinned |= launches_of(folder, "granite", layers=2, decode_only=True, batched_session=1)
     short_of_ram = HostRam(free_bytes=256 << 20)  # so the embedding stays on disk too
     return pinned | launches_of(folder, "granite", layers=2, hopper=False, ram=short_of_ram, host_cache="0")

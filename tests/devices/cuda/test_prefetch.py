@@ -7,10 +7,14 @@ import pytest
 
 from ds4serve.devices.cuda.weights.fetch import ExpertSource
 from ds4serve.devices.ops.moe import Route
+from ds4serve.engine.core import Core
 from ds4serve.engine.engine import Engine
 from ds4serve.engine.request import Request, Sampling
 from ds4serve.engine.runner import runner as runner_module
+from ds4serve.engine.sequence import Sequence
+from ds4serve.kv.space import KvSpace, Save
 from ds4serve.settings import EngineSettings
+from tests.devices.cuda.dry_run import dry_runner
 from tests.devices.cuda.test_fusion import on_kernels
 from tests.devices.cuda.test_kernels import EMULATED, TOKENS, logits_of
 from tests.models.runner import Runner
@@ -83,3 +87,16 @@ def test_one_stream_guesses_only_while_it_misses_enough(tiny_granite, monkeypatc
     with Engine(tiny_granite, EngineSettings(device="cuda", ctx=64, expert_cache="25%", draft="none")) as engine:
         engine.generate([Request("r", (1, 2, 3), 40, Sampling(seed=0))])
         assert any(each.prefetches for each in engine.stats().experts if each.phase == "decode") == guesses
+
+
+def test_an_eager_step_of_one_row_is_not_taken_for_the_graph_without_guesses(tmp_path):
+    """A lone row that saves a snapshot has other inputs than a decode step."""
+    with dry_runner(tmp_path, "qwen3.6-35b-a3b", 4, prefill_chunk=1) as (runner, _):
+        runner.record()
+        core, space = Core(runner, KvSpace(runner.plan.kv)), runner.plan.kv
+        request = Request("r", (1, 2), 1, Sampling())
+        core.scheduler.add(Sequence(request, lambda _: None, runner.plan.context, space.page_tokens))
+        saving = replace(step := core.scheduler.schedule(None), pieces=[step.pieces[0]._replace(saves=[Save(1, 0)])])
+        ops_run = runner.device.ops_run
+        runner.launch(saving)
+        assert runner.device.ops_run > ops_run

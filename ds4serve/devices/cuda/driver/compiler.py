@@ -11,7 +11,7 @@ from pathlib import Path
 from ds4serve.errors import DeviceError
 from ds4serve.weights.sources import cache_folder
 
-HOPPER = 90  # the only capability that has the instructions of hopper.cu
+HOPPER = 90  # the only capability that has the instructions of hopper*.cu
 KERNELS = Path(__file__).parents[1] / "kernels"
 HEADERS = (*sorted(KERNELS.glob("*.cuh")), *sorted(KERNELS.parents[1].glob("*.h")))
 

@@ -93,7 +93,7 @@ class Kernel:
 class Gpu:
     @reporting
     def __init__(self, portable: bool = False) -> None:
-        """With `portable`, it uses only what Ampere has: no `hopper.cu`, and no PDL (see `ptx.cuh`)."""
+        """With `portable`, it uses only what Ampere has: no `hopper*.cu`, and no PDL (see `ptx.cuh`)."""
         self._card = find_card()
         self.sms = self._card.sms
         self.hopper = not portable and self._card.capability == HOPPER
@@ -112,7 +112,7 @@ class Gpu:
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             self._pdl.attrs, self._pdl.numAttrs = [attribute], 1
-        self._follows_kernel = False  # PDL applies only after a kernel of the same stream
+        self._follows_kernel = False  # PDL applies only after a kernel, and not after a copy
 
     @reporting
     def allocate(self, nbytes: int) -> int:

@@ -27,7 +27,7 @@ class Driver(Protocol):
 
     @property
     def hopper(self) -> bool:
-        """Whether to use the kernels of `hopper.cu`."""
+        """Whether to use the kernels of `hopper*.cu`."""
 
     def allocate(self, nbytes: int) -> int:
         """The address of zeros, aligned to 256 bytes."""

@@ -194,7 +194,7 @@ template <class D>
 __global__ void __launch_bounds__(256, 1) delta_scan(D p) {
   constexpr int VALUES = 2 * DIM, SCALARS = VALUES + 32, DECAYS = SCALARS + 4;
   constexpr int ROW = DECAYS + D::per_channel * DIM, TILE = 16,
-                SHARES = 4 * 24;  // 16 of each 24, against bank conflicts
+                SHARES = 92;  // 16 of each 24, against bank conflicts
   int head = blockIdx.y, own = warp() % 4, first_column = 32 * blockIdx.x + 8 * own;
   auto tile_at = [](int first) { return (float (*)[ROW])dynamic_shared() + first / TILE % 2 * TILE; };
   auto shares_at = [&](int first) {

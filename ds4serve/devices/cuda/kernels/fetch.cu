@@ -64,7 +64,8 @@ __global__ void __launch_bounds__(512, 2)
   };
   int prefetched = 0;
   if (first == 0)
-    prefetched = Copy::first_missing(Copy::copy(weights(0), prefetch.spare.data), prefetch.spare.data + arrived);
+    prefetched = Copy::first_missing(Copy::copy(experts.one(guessed, nullptr), prefetch.spare.data),
+                                     prefetch.spare.data + arrived);
   Share of_link = {int(blockIdx.x), link_blocks, E::One::pieces, prefetched};
   Share of_copy = {int(blockIdx.x) - link_blocks, int(gridDim.x) - link_blocks, prefetched};
   bool on_link = blockIdx.x < link_blocks;

@@ -10,6 +10,7 @@ __global__ void __launch_bounds__(256, 1) latent_wgmma(L p) {
   __shared__ __align__(16) half shares[64][STRIDE];
   __shared__ float2 softmaxes[64];
   __shared__ const half* addresses[3][SPAN];
+  constexpr int SMS = 132;  // at most
   static_assert(WIDTH == 512);
   unsigned queries = divide_up(shared_address(dynamic_shared()), 1024) * 1024, ring = queries + ALL;
   int row = blockIdx.y, first_head = 64 * blockIdx.x, side = uniform_warp() >= 4, g = lane() / 4, t = lane() % 4;
@@ -18,7 +19,7 @@ __global__ void __launch_bounds__(256, 1) latent_wgmma(L p) {
   await_previous();
   if (position < 0) return;
   // A block has an SM to itself, so nothing hides its first loads. It asks L2 for the queries of a later one.
-  if (int later = row + 132; warp() == 0 && later < gridDim.y)
+  if (int later = row + SMS; warp() == 0 && later < gridDim.y)
     prefetch(p.queries[later] + first_head * WIDTH, min(64, L::heads - first_head) * WIDTH * 4);
   auto locate = [&](int span, int i) { addresses[span % 3][i] = p.seen(row, position, first, slot, span * SPAN + i); };
   auto place = [](int line, int column) {

@@ -53,8 +53,7 @@ template <int WARPS, int AHEAD, class P, class Input>
 DEVICE bool multiply_expert(const P& p, Input input) {
   using S = typename P::S;
   uint4* x = (uint4*)(dynamic_shared() + CODEBOOK_BYTES<P::type>);
-  // The jobs may have been written since this SM last read them, so they are read past L1.
-  Job job = __builtin_bit_cast(Job, load_fresh(&p.batch.jobs(blockIdx.y)));
+  Job job = __builtin_bit_cast(Job, load_fresh(&p.batch.jobs(blockIdx.y)));  // volatile, so that it loads at once
   if (blockIdx.y >= load_fresh(p.batch.sizes.data).x) return false;
   int tile = blockIdx.x * WARPS + uniform_warp(), pair = *(volatile int*)&p.batch.pairs(job.first);
   const byte* weights = uniform(p.tile(job, 0, tile));
@@ -109,6 +108,7 @@ __global__ void __launch_bounds__(32 * WARPS, 1) gate_and_up(P p) {
 template <class P, int WARPS, int AHEAD, class A>
 __global__ void __launch_bounds__(32 * WARPS, 1) swiglu_and_down(P p, A activation) {
   let_next_start();
+  __threadfence();  // the jobs and slots have been written since this SM may last have cached them
   bool has_job = multiply_expert<WARPS, AHEAD>(p, [&](int pair, half* x) {
     load_codebook<P::type>(p.codebook);
     await_previous();

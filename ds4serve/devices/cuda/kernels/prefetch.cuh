@@ -1,5 +1,8 @@
 // Prefetching in decode. While the link is idle, the likeliest miss of the next layer is copied to a spare buffer in
 // VRAM, as the file has it. If that layer does miss it, its fetch packs what has arrived from there.
+//
+// Guessing runs beside the step, so it may read an input, a slot or a credit that is changing. That can only make for
+// another guess: one block decides, and the fetch reads the decision after the copy has ended.
 #pragma once
 #include "jobs.cuh"
 #include "pieces.cuh"
@@ -49,7 +52,7 @@ struct Spare {
 
   // The first of the copy's pieces that doesn't end by `end`.
   static DEVICE int first_missing(const One& copy, const byte* end) {
-    int low = 0;
+    int low = 0;  // the ends increase, since an expert has whole tiles of rows
     for (int high = One::pieces; low < high;) {
       FileRows piece = copy.piece((low + high) / 2);
       piece.source + piece.bytes <= end ? low = (low + high) / 2 + 1 : high = (low + high) / 2;

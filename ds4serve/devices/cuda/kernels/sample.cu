@@ -1,5 +1,5 @@
 // The sampler; the op `Sample` has the rule. Many blocks survey a row, and then one block decides. That one reads the
-// whole row only for log-probabilities or, without top_k, for top_p or a winner that min_p rejects.
+// whole row only for log-probabilities or, without a small top_k, for top_p or a winner that min_p rejects.
 #include "../../sampler.h"
 #include "select.cuh"
 

@@ -131,7 +131,7 @@ DEVICE Word follow(const One& own, const Mailbox::Answer& answer, Waits& waits, 
 struct Undo {
   View<int> chosen;
   View<int> slot_of;  // of the layer
-  View<int> vacant;   // of its pool, as in `experts.cu`
+  View<int> vacant;   // of its pool, as in `look_up.cuh`
   int rows, used;
 
   DEVICE void operator()(int expert, View<int> lost) const {

@@ -183,7 +183,7 @@ class AttentionLaunches(Launches):
             self._remember(fresh, ring, rows)
 
     def _attend_to_latents(self, shape: str, p: Argument, count: int, partials: Buffer) -> None:
-        """`p` is the struct `shape` of latent.cu."""
+        """`p` is the struct `shape` of latent.cuh."""
         heads, width = partials.shape[2], partials.shape[3] - 4
         is_large = count >= FEWEST_PREFILL_ROWS and partials.shape[1] >= FEWEST_WGMMA_SPANS and heads > 32
         if is_large and self._launch.driver.hopper:

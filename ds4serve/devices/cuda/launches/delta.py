@@ -4,7 +4,7 @@ from ds4serve.devices.cuda.launches.base import Launches
 from ds4serve.devices.cuda.launches.launcher import divide_up, instance
 from ds4serve.devices.ops.delta import DELTA_DIM, DeltaRule
 
-SCAN_BYTES = 2 * 16 * 4 * (292 + 4 * 96)  # two tiles of 16 rows, and their results' shares
+SCAN_BYTES = 2 * 16 * 4 * (292 + 4 * 92)  # two tiles of 16 rows, and their results' shares
 
 
 class DeltaLaunches(Launches):

@@ -59,7 +59,7 @@ def pack_matrix(launch: Launcher, tensor: Tensor, source: int, target: int) -> N
 class ExpertSource:
     """One layer's experts in the pinned file."""
 
-    vacant: Buffer | None = None  # slots that failed reads have given back; see `CacheTable` in `experts.cu`
+    vacant: Buffer | None = None  # slots that failed reads have given back; see `CacheTable` in `look_up.cuh`
 
     def __init__(self, launch: Launcher, layer: ExpertTensors, experts: Argument, blocks: int) -> None:
         """`experts` is the struct of `pieces.cuh` that says where they are."""
