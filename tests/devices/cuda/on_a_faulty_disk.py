@@ -69,7 +69,7 @@ def test_under_a_watchdog_a_wait_is_spread_over_short_kernels(driver, layers, mo
                 mend()
 
         tiered.driver.launch = timed_launch
-        monkeypatch.setattr(tiered.driver, "branch", lambda work: (work(), lambda: None)[1])  # to time its kernels
+        monkeypatch.setattr(tiered.driver, "branch", lambda work, link: (work(), lambda: None)[1])  # to time it
         spoil_tensor(HANG, layers[2].up.part(5))
         outputs, reads = tiered.step(ONE_ROW_EACH[:2])
         assert max(seconds) < sum(seconds) / 2 and reads.lost_rows == (() if recovers else (1,))
