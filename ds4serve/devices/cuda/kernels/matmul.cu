@@ -90,6 +90,11 @@ template <class P, int CREWS, int ROUNDS>
 struct RollingGemv {
   static constexpr int warps = P::spans * CREWS;
   static constexpr bool is_light = false;
+#if __CUDA_ARCH__ == 890
+  static constexpr int token_steps = 1;  // two would spill there
+#else
+  static constexpr int token_steps = 2;  // that are loaded ahead
+#endif
   P p;
 
   DEVICE void run(int block) const {
@@ -113,17 +118,19 @@ struct RollingGemv {
       const uint4* x = (const uint4*)(p.input(job, group, lane() / 4) + first_step * STEP) + lane() % 4;
       const byte* next = weights(round + 1);
       float sums[4] = {};
-      uint4 tokens[2][4];
+      uint4 tokens[token_steps][4];
       auto load_tokens = [&](int s) {
 #pragma unroll
-        for (int c = 0; c < 4 && s < P::span; c++) tokens[s % 2][c] = x[16 * s + 4 * c];
+        for (int c = 0; c < 4 && s < P::span; c++) tokens[s % token_steps][c] = x[16 * s + 4 * c];
       };
-      load_tokens(0), load_tokens(1);
+#pragma unroll
+      for (int s = 0; s < token_steps; s++) load_tokens(s);
 #pragma unroll
       for (int s = 0; s < P::span; s++) {
 #pragma unroll
-        for (int c = 0; c < 4; c++) multiply(sums, held[s].chunk(0, c), held[s].chunk(1, c), tokens[s % 2][c]);
-        load_tokens(s + 2);
+        for (int c = 0; c < 4; c++)
+          multiply(sums, held[s].chunk(0, c), held[s].chunk(1, c), tokens[s % token_steps][c]);
+        load_tokens(s + token_steps);
         if (round + 1 < ROUNDS) held[s].load(next, first_step + s);
         __syncwarp();  // keeps the compiler from putting those loads off
       }
