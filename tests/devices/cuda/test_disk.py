@@ -74,7 +74,7 @@ def test_only_what_neither_tier_holds_is_read(driver, layers):
         tiered.cache.ram.preload(tiered.cache.ram_cache, 2, [0, 1, 15, 2])
         tiered.device.preload(tiered.cache, 1, [0, 15])
         reads = tiered.step(ONE_ROW_EACH[:1])[1]
-        assert (reads.nbytes, reads.in_ram[:3]) == ((12 - 1 - 2) * layers[0].expert_bytes, (2, 9, 0))
+        assert (reads.nbytes, reads.in_ram) == ((12 - 1 - 2) * layers[0].expert_bytes, (2, 9, 0, 0, 0))
         assert tiered.cache.progress() == 1 + 3  # the preload, and each layer
 
 
@@ -85,7 +85,7 @@ def test_misses_that_ram_holds_need_no_answer_from_the_host(driver, layers, monk
             tiered.cache.ram.preload(tiered.cache.ram_cache, index, range(8))
         monkeypatch.setattr(tiered.cache.feeder, "open_step", lambda: None)  # so its thread sleeps on
         outputs, reads = tiered.step(ONE_ROW_EACH[:2])
-        assert np.array_equal(outputs, expected) and reads.in_ram[:3] == (24, 0, 0) and tiered.cache.progress() == 0
+        assert np.array_equal(outputs, expected) and reads.in_ram == (24, 0, 0, 0, 0) and tiered.cache.progress() == 0
 
 
 @pytest.mark.usefixtures("unnoticed_writes")
