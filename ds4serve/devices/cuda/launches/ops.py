@@ -73,7 +73,7 @@ class OpLaunches(AttentionLaunches, DeltaLaunches, StreamLaunches):
         self._launch("hyper", kernel, grid, threads, op.streams, sums, *weights, op.mix, op.out, op.exact)
 
     def route(self, op: moe.Route) -> None:
-        router = RouterLaunches(self._launch, self._scratch.take, op)
+        router = RouterLaunches(self._launch, self._scratch, op)
         router.dots()
         router.choose()
 
@@ -81,7 +81,7 @@ class OpLaunches(AttentionLaunches, DeltaLaunches, StreamLaunches):
         ExpertLayer(self._launch, self._matmul, self._scratch, op).run()
 
     def fused_moe(self, op: FusedMoe) -> None:
-        router = RouterLaunches(self._launch, self._scratch.take, op.route)
+        router = RouterLaunches(self._launch, self._scratch, op.route)
         if op.before:
             router.norm_and_dots(op.before)
         else:

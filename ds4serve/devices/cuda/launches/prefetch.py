@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from ds4serve.devices.buffers import Arena, Buffer
+from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cuda.launches.launcher import Argument, Launcher, divide_up, instance, threads_for_row
 from ds4serve.devices.cuda.launches.route import DOTS_CHUNK, RouterLaunches
+from ds4serve.devices.cuda.launches.scratch import Scratch
 from ds4serve.devices.cuda.weights.fetch import ExpertSource, Prefetch
 from ds4serve.devices.expert_cache import CacheTable, ExpertTensors
 from ds4serve.devices.ops.moe import Route, Routing
@@ -20,18 +20,18 @@ class Prefetcher:
     """Each layer `guess`es and `copy`s for the next, which `take`s that over. All of it runs on the link's branch."""
 
     def __init__(self, launch: Launcher, memory: Buffer, layers: Sequence[ExpertTensors], table: CacheTable) -> None:
-        """`memory` is one row of `nbytes`. A guess outlasts its op, so it can't use the scratch."""
-        self._launch, self._table, arena = launch, table, Arena(memory)
-        fields = (Buffer.contiguous(arena.field(*each).address, *each) for each in _fields(layers))
-        self.spare, self._sums, self._chosen, self._weights, self._guesses, self._credit = fields
+        """`memory` is one row of `nbytes`. A guess outlasts its op, so it can't use the ops' scratch."""
+        self._launch, self._table = launch, table
+        own = Scratch(range(memory.address, memory.address + memory.row_bytes))
+        self.spare, sums, self._chosen, self._weights, self._guesses, self._credit = _take_fields(own, layers)
+        self._sums = range(sums.address, self._chosen.address)  # each guess takes its own shape from this
         self._join: Callable[[], None] | None = None
 
     @staticmethod
     def nbytes(layers: Sequence[ExpertTensors]) -> int:
-        arena = Arena(Buffer.contiguous(0, (1, 1 << 62), np.uint8))
-        for each in _fields(layers):
-            arena.field(*each)
-        return arena.used_bytes
+        measured = Scratch(range(1 << 62))
+        _take_fields(measured, layers)
+        return measured.used_bytes
 
     def guess(self, layer: int, route: Route) -> None:
         """`route` has that layer's router, and the input of the layer before it."""
@@ -42,7 +42,7 @@ class Prefetcher:
             threads_for_row(4 * count),
         )
         routing = Routing(chosen, weights.columns(0, used), weights.columns(count, count + 1))
-        router = RouterLaunches(self._launch, partial(_floats, self._sums), replace(route, routing=routing))
+        router = RouterLaunches(self._launch, Scratch(self._sums), replace(route, routing=routing))
 
         def work() -> None:
             router.dots()
@@ -63,17 +63,13 @@ class Prefetcher:
         return self._guesses[layer:], self.spare, self._credit, self._table.prefetches
 
 
-def _floats(memory: Buffer, *shape: int) -> Buffer:
-    return Buffer.contiguous(memory.address, shape, np.float32)
-
-
-def _fields(layers: Sequence[ExpertTensors]) -> list[tuple[tuple[int, ...], type]]:
+def _take_fields(memory: Scratch, layers: Sequence[ExpertTensors]) -> list[Buffer]:
     experts, _, width = layers[0].gate.shape
     return [
-        ((max(layer.expert_bytes for layer in layers) + 3 * 256,), np.uint8),  # `Spare` in prefetch.cuh
-        ((MOST_PREFETCH_ROWS, divide_up(width, DOTS_CHUNK) * (experts + 1)), np.float32),
-        ((MOST_PREFETCH_ROWS, experts), np.int32),
-        ((MOST_PREFETCH_ROWS, experts + 1), np.float32),
-        ((len(layers), 3), np.int32),  # `Guess` in jobs.cuh
-        ((1,), np.int32),
+        memory.take(max(layer.expert_bytes for layer in layers) + 3 * 256, dtype=np.uint8),  # `Spare` in prefetch.cuh
+        memory.take(MOST_PREFETCH_ROWS, divide_up(width, DOTS_CHUNK), experts + 1),
+        memory.take(MOST_PREFETCH_ROWS, experts, dtype=np.int32),
+        memory.take(MOST_PREFETCH_ROWS, experts + 1),
+        memory.take(len(layers), 3, dtype=np.int32),  # `Guess` in jobs.cuh
+        memory.take(1, dtype=np.int32),
     ]

@@ -1,9 +1,7 @@
 """The launches of a router."""
 
-from collections.abc import Callable
-
-from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cuda.launches.launcher import Argument, Launcher, divide_up, instance, threads_for_row
+from ds4serve.devices.cuda.launches.scratch import Scratch
 from ds4serve.devices.ops.dense import Norm
 from ds4serve.devices.ops.moe import Route
 
@@ -13,15 +11,14 @@ DOTS_CHUNK = 512  # inputs; see dots.cuh
 class RouterLaunches:
     """One `Route` op: its dot products, and then the choice."""
 
-    def __init__(self, launch: Launcher, take: Callable[[int, int, int], Buffer], op: Route) -> None:
-        """`take` gives floats of a shape, for the sums."""
+    def __init__(self, launch: Launcher, scratch: Scratch, op: Route) -> None:
         self._launch, self._op, router, routing = launch, op, op.router, op.routing
         self._experts, self._width = router.weights.shape
         self._outputs, self._chunks = (
             self._experts + (router.shared_gate is not None),
             divide_up(self._width, DOTS_CHUNK),
         )
-        self._sums = take(len(op.x), self._chunks, self._outputs)
+        self._sums = scratch.take(len(op.x), self._chunks, self._outputs)
         self._shape = (self._width, self._experts, self._outputs)
         results = (routing.experts, routing.weights, routing.shared_weight)
         views = (self._sums, router.logit_bias, router.bias, router.by_token, *results)
