@@ -1,6 +1,17 @@
 // The GEMVs and the GEMM that run on every card. None asks L2 for weights in advance, which only slows them down.
 #include "shape.cuh"
 
+// In order, so that every GEMV of a matrix gives the same bits.
+template <int SPANS, int PARTS>
+DEVICE void add_spans(float (&total)[4], const Four (&partials)[SPANS][PARTS][32], int part) {
+#pragma unroll
+  for (int s = 0; s < SPANS; s++) {
+    Four partial = partials[s][part][lane()];
+#pragma unroll
+    for (int k = 0; k < 4; k++) total[k] += partial[k];
+  }
+}
+
 // A dense matrix for few tokens, where memory is the limit. A warp takes one span of TILES tiles for 8 * OCTETS tokens,
 // and a block has CREWS of such warps for each span. Two tiles halve the reads of the tokens, which outweigh the
 // weights from 16 tokens on. The first weights are in registers before the previous kernel ends.
@@ -65,12 +76,7 @@ DEVICE void gemv_block(const P& p, int number) {
   __syncthreads();
   for (int i = span; i < TILES * OCTETS; i += P::spans) {
     float total[4] = {};
-#pragma unroll
-    for (int s = 0; s < P::spans; s++) {
-      Four partial = partials[crew][s][i][lane()];
-#pragma unroll
-      for (int k = 0; k < 4; k++) total[k] += partial[k];
-    }
+    add_spans(total, partials[crew], i);
     p.store(job, group, first_tile + i / OCTETS, i % OCTETS * 8, total);
   }
 }
@@ -101,7 +107,7 @@ struct RollingGemv {
     using S = typename P::S;
     constexpr int ALL = P::groups * P::tiles;
     static_assert(S::count % P::span == 0 && CODEBOOK_BYTES<P::type> == 0);
-    auto partials = (Four(*)[CREWS][P::spans][32])dynamic_shared();
+    auto partials = (Four(*)[CREWS][P::spans][1][32])dynamic_shared();
     int span = uniform_warp() % P::spans, crew = uniform_warp() / P::spans, first_step = span * P::span;
     auto tile_of = [&](int round) { return (block * ROUNDS + round) * CREWS + crew; };  // through all groups
     auto weights = [&](int round) { return p.weights.data + (long long)min(tile_of(round), ALL - 1) * S::tile_bytes; };
@@ -134,17 +140,12 @@ struct RollingGemv {
         if (round + 1 < ROUNDS) held[s].load(next, first_step + s);
         __syncwarp();  // keeps the compiler from putting those loads off
       }
-      partials[round][crew][span][lane()] = {sums[0], sums[1], sums[2], sums[3]};
+      partials[round][crew][span][0][lane()] = {sums[0], sums[1], sums[2], sums[3]};
     }
     __syncthreads();
     for (int round = span; round < ROUNDS && tile_of(round) < ALL; round += P::spans) {
       float total[4] = {};
-#pragma unroll
-      for (int s = 0; s < P::spans; s++) {
-        Four partial = partials[round][crew][s][lane()];
-#pragma unroll
-        for (int k = 0; k < 4; k++) total[k] += partial[k];
-      }
+      add_spans(total, partials[round][crew], 0);
       p.store(job, tile_of(round) / P::tiles, tile_of(round) % P::tiles, 0, total);
     }
   }
