@@ -4,7 +4,7 @@ import numpy as np
 
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cuda.launches.base import Launches
-from ds4serve.devices.cuda.launches.fusion import FusedAttention
+from ds4serve.devices.cuda.launches.fusion import MOST_SPLIT_ROWS, FusedAttention
 from ds4serve.devices.cuda.launches.launcher import Argument, divide_up, instance
 from ds4serve.devices.ops.attention import Attention, RopeStore, WindowAttention
 from ds4serve.devices.ops.base import FEW_ROWS, Rows
@@ -13,7 +13,6 @@ from ds4serve.devices.ops.drafting import WindowStore
 from ds4serve.devices.ops.latent import Compress, Index, LatentAttention, LatentLayer
 
 SPAN = 64  # cached rows; see span.cuh
-MOST_SPLIT_ROWS = 16  # so few rows can't fill a GPU, unless each span of their attention gets its own block
 FEWEST_PREFILL_ROWS = 512  # fewer have too few blocks for `prefill_attention`, which doesn't split a row's spans
 PREFILL_SHAPES = {32: (4, 2), 64: (4, 2), 128: (8, 1), 256: (8, 1)}  # warps and their tiles, by the heads' width
 WGMMA_DIMS = (64, 128, 256)  # the heads that `attention_wgmma` takes

@@ -9,7 +9,7 @@ from ds4serve.devices.ops.base import Op
 from ds4serve.devices.ops.dense import Norm
 from ds4serve.devices.ops.moe import Experts, Route
 
-MOST_FUSED_ROWS = 16  # of attention; more have enough blocks to hide each other's waits
+MOST_SPLIT_ROWS = 16  # so few rows can't fill a GPU, unless each span of their attention gets its own block
 
 
 @dataclass(frozen=True)
@@ -58,4 +58,4 @@ def fuse(ops: Iterable[Op]) -> list[Op]:
 
 def _decodes(store: RopeStore, op: Attention) -> bool:
     belong_together = (store.cache, store.rows, store.qkv.address) == (op.cache, op.rows, op.queries.address)
-    return belong_together and op.rows.one_each and op.rows.count <= MOST_FUSED_ROWS and op.chosen is None
+    return belong_together and op.rows.one_each and op.rows.count <= MOST_SPLIT_ROWS and op.chosen is None
