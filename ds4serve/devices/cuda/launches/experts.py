@@ -7,7 +7,7 @@ import numpy as np
 
 from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cuda.launches.launcher import Argument, Launcher, divide_up, instance, threads_for_row
-from ds4serve.devices.cuda.launches.matmul import GEMV_JOB, WGMMA_JOB, Batch, MatmulLauncher
+from ds4serve.devices.cuda.launches.matmul import GEMV_JOB, NO_BATCH, WGMMA_JOB, Batch, MatmulLauncher
 from ds4serve.devices.cuda.launches.prefetch import MOST_PREFETCH_ROWS, Prefetcher
 from ds4serve.devices.cuda.launches.route import RouterLaunches
 from ds4serve.devices.cuda.launches.scratch import Scratch
@@ -20,7 +20,6 @@ from ds4serve.devices.ops.moe import Experts, Route
 MOST_ROWS_BESIDE = 32  # up to here, a layer that can't miss runs its shared expert on a branch
 MOST_GEMV_PAIRS = 6  # for each expert, on average
 FEWEST_ROWS_AHEAD = 256  # fewer need too few of a layer's experts
-_NO_BATCH = (None, None, None)
 _NO_BIASES = (None, None, None, 0.0, 0)
 
 
@@ -201,7 +200,7 @@ class ExpertLayer:
             place.pool,
             place.staging,
             hits,
-            misses or _NO_BATCH,
+            misses or NO_BATCH,
             *fetches,
             stop,
             prefetch.guess if prefetch else None,
@@ -240,7 +239,7 @@ class ExpertLayer:
         (rows, width), (kind, activation) = scratch.hidden.shape, self._activation(scratch, limit, batch is not None)
         threads = threads_for_row(padded(width), most=256)
         kernel = instance("swiglu", kind, threads, batch is not None and self._job_size == WGMMA_JOB)
-        self._launch("experts", kernel, (rows,), threads, activation, batch or _NO_BATCH, scratch.hidden)
+        self._launch("experts", kernel, (rows,), threads, activation, batch or NO_BATCH, scratch.hidden)
 
     def _combine(self, routed: MlpScratch, shared: MlpScratch | None, norm: Norm | None) -> None:
         op, routing, of_shared = self._op, self._routing, (shared.out, shared.scales) if shared else (None, None)

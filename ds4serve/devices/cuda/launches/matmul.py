@@ -25,6 +25,7 @@ FEWEST_PAIRED_TILES = 256  # half as many blocks must still fill a GPU
 
 
 Batch = tuple[Buffer, Buffer, Buffer]  # see jobs.cuh
+NO_BATCH = (None, None, None)
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,10 @@ class MatmulLauncher:
 
     def _rounds(self, matrix: Matrix, groups: int) -> int:
         """How many times the GEMV's blocks fill the GPU, if that suits `RollingGemv`. Otherwise 1."""
+        if matrix.nbytes < FEWEST_ROLLING_BYTES:
+            return 1
         tilings = [tiling_of(run, groups, 0, "SET", GEMV_JOB) for run in runs_of(matrix.tensors)]
-        if matrix.nbytes < FEWEST_ROLLING_BYTES or {each.threads for each in tilings} not in ({256}, {512}):
+        if {each.threads for each in tilings} not in ({256}, {512}):
             return 1
         threads = sum(each.blocks_per_job * each.threads for each in tilings)
         rounds = divide_up(threads, 512 * self._launch.driver.sms)
@@ -178,7 +181,7 @@ class MatmulLauncher:
     ) -> Argument:
         """The struct of `shape.cuh`."""
         weights = Buffer(base + run.offset, (1,), np.dtype(np.uint8), 1)
-        return weights, self._codebook, x, out, bias, batch or (None, None, None), len(x), run.first_row, float(scale)
+        return weights, self._codebook, x, out, bias, batch or NO_BATCH, len(x), run.first_row, float(scale)
 
     def _run(self, tiling: Tiling, blocks: int, shape: Argument) -> None:
         self._launch(tiling.file, tiling.kernel, (blocks,), tiling.threads, shape, shared_bytes=tiling.shared_bytes)
