@@ -11,6 +11,7 @@ from ds4serve.devices.device import Device
 from ds4serve.devices.expert_cache import ExpertCache, ExpertTensors, pools_of
 from ds4serve.devices.ops.base import BLOCK, Op, expect, require
 from ds4serve.devices.ops.dense import Embedding, Matrix
+from ds4serve.devices.ops.latent import LatentAttention
 from ds4serve.weights.tensor import MATRIX_TYPES, Tensor
 
 
@@ -25,12 +26,19 @@ class CheckedDevice:
         self.tap: Callable[[Op], None] | None = None  # sees each op just after it has been issued
 
     def run(self, ops: Iterable[Op]) -> None:
+        """Op by op, except that latent attention goes with the matmul of its result, which CUDA fuses it with."""
+        waiting: list[Op] = []
         for op in ops:
             op.check(self.cache_dtype)
-            self.inner.run((op,))
+            waiting.append(op)
+            if self.tap or not isinstance(op, LatentAttention):
+                self.inner.run(waiting)
+                waiting = []
             self.ops_run += 1
             if self.tap:
                 self.tap(op)
+        if waiting:
+            self.inner.run(waiting)
 
     def rehearse(self, ops: Sequence[Op]) -> None:
         """Runs the ops as one list, so that the back end fuses the same ones as it would in `record`."""

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 from ds4serve.devices.cuda.launches import attention as cuda_launches
+from ds4serve.devices.cuda.launches import matmul as cuda_matmul
+from ds4serve.devices.ops.dense import Matmul
 from ds4serve.devices.ops.latent import Compress, LatentAttention, LatentLayer, Rounding
+from ds4serve.weights.tensor import QuantType
 from tests.devices import equations
 from tests.devices.compression import PAIRS, Compression
 from tests.devices.rig import CONTEXT, LATENT, SEQUENCES, SLOTS, Run, assert_close, assert_same, inputs_of
@@ -68,11 +71,15 @@ class Layer:
         chosen = [self.choice(run.start + i) for run in runs for i in range(run.length)] + [self.choice(0)] * padding
         return inputs_of(runs, self.queries, padding), inputs_of(runs, self.kv, padding), np.int32(chosen)
 
-    def step(self, *runs, padding=0, **options):
+    def step(self, *runs, padding=0, then=None, **options):
+        """The result, or its product with the matrix `then`."""
         rig, (queries, kv, chosen) = self.rig, self.inputs(runs, padding)
         out, rows = rig.device.operand(*queries.shape), rig.rows(runs, self.table, padding, **options)
         chosen = rig.put(chosen, np.int32) if self.ratio == 4 else None
-        rig.run(LatentAttention(self.layer, rig.strided(queries), rig.strided(kv), chosen, out, rows))
+        ops = [LatentAttention(self.layer, rig.strided(queries), rig.strided(kv), chosen, out, rows)]
+        if then:
+            ops.append(Matmul(then, out, out := rig.nans(len(kv), then.shape[0])))
+        rig.run(*ops)
         return rig.read(out)[: len(kv) - padding]
 
     def dense(self, *runs):
@@ -198,6 +205,17 @@ def test_the_kernel_for_many_rows_and_heads_gives_the_same_bits(rig, model, rati
     monkeypatch.setattr(cuda_launches, "FEWEST_PREFILL_ROWS", 1)
     monkeypatch.setattr(cuda_launches, "FEWEST_WGMMA_SPANS", 1)
     assert_same(layer.step(Run(0, 300, 3)), singly)
+
+
+@pytest.mark.parametrize("model", [replace(LATENT, heads=40, index_top_k=576)], ids=["eleven spans"])
+def test_a_matmul_directly_after_that_kernel_gives_the_same_bits(rig, model, monkeypatch):
+    layer, matrix = Layer(rig, model, 4), rig.device.matrix(rig.tensor(QuantType.Q8_0, 16 * model.heads, WIDTH))
+    layer.begin(0, 2200, 2217)
+    layer.begin(1, 2200, 2217, like=0)
+    expected = layer.step(Run(1, 2200, 17), then=matrix)
+    monkeypatch.setattr(cuda_launches, "FEWEST_PREFILL_ROWS", 1)
+    monkeypatch.setattr(cuda_matmul, "MOST_GEMV_ROWS", 8)
+    assert_same(layer.step(Run(0, 2200, 17), then=matrix), expected)
 
 
 def test_a_window_resumes_from_snapshots_taken_inside_a_chunk(rig, model):

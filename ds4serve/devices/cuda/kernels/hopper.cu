@@ -2,7 +2,7 @@
 // It gives the bits of `gemm`, its twin on other cards.
 #include "shape.cuh"
 
-// Block (row, part). See `store_interleaved`.
+// Block (row, part). See `interleaved_at`.
 template <int PIECES>
 __global__ void __launch_bounds__(128) interleave(View<unsigned> x, View<uint4> out) {
   begin();

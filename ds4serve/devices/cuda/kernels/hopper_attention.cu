@@ -1,12 +1,13 @@
 // `prefill_attention` on sm_90, whose tensor cores read a span from shared memory once for four warps. It gives the
 // same bits: each mma adds the same 16 products, and their order within one doesn't matter.
+#include "panels.cuh"
 #include "query_block.cuh"
 
-constexpr int PANEL = SPAN * 128;  // bytes: 64 columns of a span
+constexpr int WARPS = 8, STAGES = 2;
 
 // Copies a span's rows up to `last`, and zeros for the others. They lie in runs of RUN, and a thread takes WIDTH
 // numbers at a time. With 4, the columns go to their `mma_place`.
-template <int WIDTH, int DIM, int RUN, int WARPS>
+template <int WIDTH, int DIM, int RUN>
 DEVICE void copy_rows(const half* cache, const long long (&starts)[SPAN / RUN], int last, unsigned target) {
   constexpr int AT_ONCE = 32 * WARPS * WIDTH / DIM;
   static_assert(RUN % AT_ONCE == 0);
@@ -14,20 +15,20 @@ DEVICE void copy_rows(const half* cache, const long long (&starts)[SPAN / RUN], 
   int place = WIDTH == 8 ? column % 64 : mma_place(column % 64);
 #pragma unroll
   for (int i = 0; i < SPAN; i += AT_ONCE) {
-    unsigned at = target + column / 64 * PANEL + (i + own_row) * 128 + (2 * place ^ (i + own_row) % 8 * 16);
+    unsigned at = target + column / 64 * PANEL + in_panels(i + own_row, place);
     copy_or_clear<2 * WIDTH>(at, cache + starts[i / RUN] + i % RUN * DIM + WIDTH * threadIdx.x, i + own_row <= last);
   }
 }
 
-// Spans pass through a ring of STAGES, each as [keys, values][64 columns][row][128 bytes].
-template <int GROUP, int DIM, int PAGE, bool SINKS, int WARPS, int STAGES>
+// Spans pass through a ring of STAGES, each as the panels of its keys, and then of its values.
+template <int GROUP, int DIM, int PAGE, bool SINKS>
 __global__ void __launch_bounds__(32 * WARPS, 1)
     attention_wgmma(View<float> queries, View<half> keys, View<half> values, Finish finish, float scale, View<half> out,
                     Rows rows, int count) {
   constexpr int PANELS = DIM / 64, STAGE = 2 * PANELS * PANEL, RUN = PAGE < SPAN ? PAGE : SPAN;
   constexpr int TOGETHER = PANELS == 2 ? 2 : 1;  // panels of values for whose sums there are registers
   static_assert(PAGE % SPAN == 0 || SPAN % PAGE == 0);
-  unsigned ring = divide_up(shared_address(dynamic_shared()), 1024) * 1024;
+  unsigned ring = panels_start();
   QueryBlock<GROUP, DIM, WARPS, 1> block(count);
   await_previous();
 
@@ -49,8 +50,8 @@ __global__ void __launch_bounds__(32 * WARPS, 1)
           const half* start = cached<PAGE, DIM>(keys, rows.page_table[run.slot], min(first + i * RUN, last));
           starts[i] = start + block.kv_head * PAGE * DIM - keys.data;
         }
-        copy_rows<4, DIM, RUN, WARPS>(keys.data, starts, last - first, ring + span % STAGES * STAGE);
-        copy_rows<8, DIM, RUN, WARPS>(values.data, starts, last - first, ring + span % STAGES * STAGE + STAGE / 2);
+        copy_rows<4, DIM, RUN>(keys.data, starts, last - first, ring + span % STAGES * STAGE);
+        copy_rows<8, DIM, RUN>(values.data, starts, last - first, ring + span % STAGES * STAGE + STAGE / 2);
       }
       commit_copies();
     };

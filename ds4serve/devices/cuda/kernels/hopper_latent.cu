@@ -1,35 +1,40 @@
 // `latent_attention` for many rows on sm_90. It gives the same bits: a score is still the sum of eight parts, in order.
 #include "latent.cuh"
+#include "panels.cuh"
 
-// Block (64 heads, row). Queries and two spans lie in shared memory as [64 columns][row][128 bytes], with their columns
-// in the order of `mma_place`. Four warps score half of a span's rows, and weigh half of its columns.
-template <class L>
+// Block (64 heads, row). Queries and two spans lie in shared memory as panels, with their columns in the order of
+// `mma_place`. Four warps score half of a span's rows, and weigh half of its columns. With INTERLEAVED, the result is
+// stored as `gemm_wgmma` reads it.
+template <class L, bool INTERLEAVED>
 __global__ void __launch_bounds__(256, 1) latent_wgmma(L p) {
-  constexpr int WIDTH = L::width, PANELS = WIDTH / 64, PANEL = SPAN * 128, ALL = PANELS * PANEL, STRIDE = SPAN + 8;
+  constexpr int WIDTH = L::width, PANELS = WIDTH / 64, ALL = PANELS * PANEL, STRIDE = SPAN + 8;
   __shared__ __align__(16) float scores[64][STRIDE];
   __shared__ __align__(16) half shares[64][STRIDE];
   __shared__ float2 softmaxes[64];
-  __shared__ const half* addresses[3][SPAN];
+  __shared__ const half* addresses[8][SPAN];
   constexpr int SMS = 132;  // at most
   static_assert(WIDTH == 512);
-  unsigned queries = divide_up(shared_address(dynamic_shared()), 1024) * 1024, ring = queries + ALL;
+  unsigned queries = panels_start(), ring = queries + ALL;
   int row = blockIdx.y, first_head = 64 * blockIdx.x, side = uniform_warp() >= 4, g = lane() / 4, t = lane() % 4;
   int position = p.rows.positions(row), first = p.rows.firsts(row), slot = p.rows.slots(row), spans = p.spans(position);
-  auto rope = p.rope(position);
   await_previous();
+  // Four lanes make a query. In turn w, they have the columns that they would have in warp w of `latent_attention`.
+  Four raw[PANELS][4];
+  int query = 8 * warp() + g % 4 * 2 + g / 4;  // in an order that spreads their stores over all banks
+  auto column_of = [&](int i) { return i / 2 * 32 + 8 * t + i % 2 * 4; };
+#pragma unroll
+  for (int i = 0; i < 4 * PANELS; i++)
+    raw[i / 4][i % 4] = four(p.queries[row] + min(first_head + query, L::heads - 1) * WIDTH + column_of(i));
   if (position < 0) return;
   // A block has an SM to itself, so nothing hides its first loads. It asks L2 for the queries of a later one.
   if (int later = row + SMS; warp() == 0 && later < gridDim.y)
     prefetch(p.queries[later] + first_head * WIDTH, min(64, L::heads - first_head) * WIDTH * 4);
-  auto locate = [&](int span, int i) { addresses[span % 3][i] = p.seen(row, position, first, slot, span * SPAN + i); };
-  auto place = [](int line, int column) {
-    return column / 64 * PANEL + line * 128 + (2 * mma_place(column % 64) ^ line % 8 * 16);
-  };
+  auto locate = [&](int span, int i) { addresses[span % 8][i] = p.seen(row, position, first, slot, span * SPAN + i); };
   auto copy_span = [&](int span) {
     const half* sources[8];  // of every eighth line
 #pragma unroll
-    for (int i = 0; i < 8; i++) sources[i] = addresses[span % 3][8 * i + warp()];
-    unsigned target = ring + span % 2 * ALL + place(warp(), 4 * lane());
+    for (int i = 0; i < 8; i++) sources[i] = addresses[span % 8][8 * i + warp()];
+    unsigned target = ring + span % 2 * ALL + in_panels(warp(), mma_place(4 * lane()));
 #pragma unroll
     for (int i = 0; i < 32; i++) {
       const half* source = (sources[i / 4] ? sources[i / 4] : p.out.data) + 4 * lane();
@@ -38,33 +43,24 @@ __global__ void __launch_bounds__(256, 1) latent_wgmma(L p) {
     commit_copies();
   };
   if (threadIdx.x < 2 * SPAN) locate(threadIdx.x / SPAN, threadIdx.x % SPAN);
+  auto rope = p.rope(position);
+  __syncthreads();
+  copy_span(0);
 
-  {  // Each warp makes eight queries. A lane has the columns that it would have in warp g of `latent_attention`.
-    Four raw[8][4];
-    auto column_of = [&](int i) { return 64 * g + 8 * t + i / 2 * 32 + i % 2 * 4; };
+  float factor = 1;
+  if constexpr (L::norms_queries) {
+    float sum = 0;
 #pragma unroll
-    for (int i = 0; i < 32; i++)
-      raw[i / 4][i % 4] =
-          four(p.queries[row] + min(first_head + 8 * warp() + i / 4, L::heads - 1) * WIDTH + column_of(i % 4));
-    __syncthreads();
-    copy_span(0);
+    for (Four* v : raw)
+      sum += across_lanes<4>(v[0].squares() + v[1].squares() + v[2].squares() + v[3].squares(), Sum{});
+    factor = inverse_rms(sum, WIDTH, p.epsilon);
+  }
 #pragma unroll
-    for (int h = 0; h < 8; h++) {
-      Four* v = raw[h];
-      float factor = 1;
-      if constexpr (L::norms_queries) {
-        float own = across_lanes<4>(v[0].squares() + v[1].squares() + v[2].squares() + v[3].squares(), Sum{}), sum = 0;
-#pragma unroll
-        for (int w = 0; w < 8; w++) sum += __shfl_sync(ALL_LANES, own, 4 * w);
-        factor = inverse_rms(sum, WIDTH, p.epsilon);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        v[i] = {v[i][0] * factor, v[i][1] * factor, v[i][2] * factor, v[i][3] * factor};
-        rope.template rotate<WIDTH>(v[i].v, column_of(i));
-        *(uint2*)shared_at(queries + place(8 * warp() + h, column_of(i))) = v[i].fp16();
-      }
-    }
+  for (int i = 0; i < 4 * PANELS; i++) {
+    Four v = raw[i / 4][i % 4];
+    v = {v[0] * factor, v[1] * factor, v[2] * factor, v[3] * factor};
+    rope.template rotate<WIDTH>(v.v, column_of(i));
+    *(uint2*)shared_at(queries + i / 4 * PANEL + in_panels(query, mma_place(column_of(i % 4)))) = v.fp16();
   }
 
   int own_head = 16 * (warp() % 4) + g;  // and the eighth after it
@@ -87,7 +83,9 @@ __global__ void __launch_bounds__(256, 1) latent_wgmma(L p) {
       }
       commit_mmas();
       if (first_panel == 0 && span + 1 < spans) copy_span(span + 1);
-      if (first_panel > 0 && threadIdx.x < SPAN) locate(span + 2, threadIdx.x);
+      // Its loads outlast the mmas, so it does four spans at a time.
+      if (int later = span + 2 + warp() / 2; first_panel > 0 && span % 4 == 0 && later < spans)
+        locate(later, threadIdx.x % SPAN);
       await_mmas<0>();
 #pragma unroll
       for (int i = 0; i < 64; i++)
@@ -101,7 +99,7 @@ __global__ void __launch_bounds__(256, 1) latent_wgmma(L p) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       int head = 16 * i + threadIdx.x / 16, at = threadIdx.x % 16 * 4;
-      weigh_four(four(&scores[head][at]), p.score_scale(), addresses[span % 3] + at, &shares[head][at],
+      weigh_four(four(&scores[head][at]), p.score_scale(), addresses[span % 8] + at, &shares[head][at],
                  softmaxes[head]);
     }
     __syncthreads();
@@ -135,22 +133,27 @@ __global__ void __launch_bounds__(256, 1) latent_wgmma(L p) {
     }
   }
 
-  // With the columns back in order, a lane has pairs at 8m and 8m + 4 of every 32. Its neighbour has those in between.
+  // With the columns back in order, a lane has four pairs of every 32, and the same of the next 32.
 #pragma unroll
   for (int q = 0; q < 2; q++) {
     int head = first_head + own_head + 8 * q;
-    float factor = with_sink(softmax[q], p.sink(min(head, L::heads - 1)));
+    if (head >= L::heads) break;
+    float factor = with_sink(softmax[q], p.sink(head));
+    half* out = p.out[row] + head * WIDTH;
 #pragma unroll
-    for (int i = 0; i < 2 * PANELS; i++) {
-      int panel = i / 4, n = i % 4 / 2 * 4 + i % 2;
-      const float *low = totals[panel][n] + 2 * q, *high = totals[panel][n + 2] + 2 * q;
-      auto traded = [&](int j) { return __shfl_xor_sync(ALL_LANES, t % 2 ? low[j] : high[j], 1); };
-      float first = traded(0), second = traded(1);
-      Four v = t % 2 ? Four{first, second, high[0], high[1]} : Four{low[0], low[1], first, second};
-      int column = WIDTH / 2 * side + 16 * i + 4 * t;
-      v = {v[0] * factor, v[1] * factor, v[2] * factor, v[3] * factor};
-      rope.template rotate<WIDTH, -1>(v.v, column);
-      if (head < L::heads) store_operand(p.out[row], head * WIDTH + column, v);
+    for (int i = 0; i < PANELS; i++) {
+      int column = WIDTH / 2 * side + i / 4 * STEP + i % 2 * 16 + i % 4 / 2 * 4 + t / 2 * 8 + t % 2 * 2;
+      auto pair = [&](int k) {
+        const float* total = totals[i / 4 * 2 + k / 2][k % 2 * 4 + i % 4] + 2 * q;
+        float v[2] = {total[0] * factor, total[1] * factor};
+        rope.template rotate<WIDTH, -1>(v, column + 32 * k);
+        return make_pair(v[0], v[1]);
+      };
+      if constexpr (INTERLEAVED)
+        *(uint4*)interleaved_at(out, column) = make_uint4(pair(0), pair(1), pair(2), pair(3));
+      else
+#pragma unroll
+        for (int k = 0; k < 4; k++) *(unsigned*)operand_at(out, column + 32 * k) = pair(k);
     }
   }
 }

@@ -95,7 +95,11 @@ DEVICE void store_operand(half* row, int column, const Four& values) {
 }
 
 // Hopper's tensor cores read an operand themselves, and want it interleaved: of each 4 x 4 pairs, the transpose.
+DEVICE half* interleaved_at(half* row, int even_column) {
+  return row + (even_column & ~0x7f) + (even_column << 2 & 0x78) + (even_column >> 4 & 6);
+}
+
 DEVICE void store_interleaved(half* row, int column, const Four& values) {
-  unsigned* at = (unsigned*)(row + (column & ~0x7f) + (column << 2 & 0x70) + (column >> 4 & 6));
+  unsigned* at = (unsigned*)interleaved_at(row, column);
   at[0] = values.fp16().x, at[4] = values.fp16().y;
 }

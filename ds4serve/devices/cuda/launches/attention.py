@@ -165,7 +165,8 @@ class AttentionLaunches(Launches):
             kernel = instance("index_choose", keys.ratio, top_k)
             self._launch("index", kernel, (count,), 1024, scores, op.chosen[part], rows.positions[part])
 
-    def latent_attention(self, op: LatentAttention) -> None:
+    def latent_attention(self, op: LatentAttention, may_interleave: bool = False) -> bool:
+        """Returns whether it has left the result interleaved."""
         layer, rows, count, epsilon = op.layer, op.rows, op.rows.count, float(op.layer.norm.epsilon)
         (_, window, width), heads, pairs = layer.window.shape, len(layer.sinks), len(layer.frequencies)
         fresh, ring = self._window_rows(layer, op.kv, rows), layer.window
@@ -177,18 +178,22 @@ class AttentionLaunches(Launches):
         per_page = 1 if cache is None else cache.shape[1]
         shape = instance("Latent", width, heads, pairs, window, ratio, per_page, top_k, op.block)
         p = (op.queries, layer.frequencies, layer.sinks, fresh, ring, cache, op.chosen, partials, op.out, rows, epsilon)
-        self._attend_to_latents(shape, p, count, partials)
+        interleaved = self._attend_to_latents(shape, p, count, partials, may_interleave)
         if not (rows.one_each or op.block):
             self._remember(fresh, ring, rows)
+        return interleaved
 
-    def _attend_to_latents(self, shape: str, p: Argument, count: int, partials: Buffer) -> None:
+    def _attend_to_latents(
+        self, shape: str, p: Argument, count: int, partials: Buffer, interleave: bool = False
+    ) -> bool:
         """`p` is the struct `shape` of latent.cuh."""
         heads, width = partials.shape[2], partials.shape[3] - 4
         is_large = count >= FEWEST_PREFILL_ROWS and partials.shape[1] >= FEWEST_WGMMA_SPANS and heads > 32
         if is_large and self._launch.driver.hopper:
-            kernel, grid = instance("latent_wgmma", shape), (divide_up(heads, 64), count)
+            kernel, grid = instance("latent_wgmma", shape, interleave), (divide_up(heads, 64), count)
             self._launch("hopper_latent", kernel, grid, 256, p, shared_bytes=3 * 2 * SPAN * width + 1024)
-        elif count > MOST_SPLIT_ROWS:
+            return interleave
+        if count > MOST_SPLIT_ROWS:
             tiles = 2 if heads > 16 and count > 64 else 1  # two halve the reads of the cache, and the blocks
             grid = (divide_up(heads, 16 * tiles), count)
             self._launch("latent", instance("latent_attention", shape, 2 * tiles, False), grid, width // 2, p)
@@ -200,6 +205,7 @@ class AttentionLaunches(Launches):
                 "latent", instance("latent_attention", shape, octets, True), (blocks, count, spread), width // 2, p
             )
             self._launch("latent", instance("merge_spans", shape), (heads, count), width // 8, p)
+        return False
 
     def window_store(self, op: WindowStore) -> None:
         fresh = self._window_rows(op.layer, op.kv, op.rows)
@@ -234,8 +240,8 @@ class AttentionLaunches(Launches):
 
     def _attention_wgmma(self, op: Attention) -> None:
         cache, count, dim = op.cache, op.rows.count, op.cache.head_dim
-        warps, stages, group = 8, 2, op.out.shape[1] // dim // cache.heads
-        kernel = instance("attention_wgmma", group, dim, cache.page_tokens, op.sinks is not None, warps, stages)
+        group = op.out.shape[1] // dim // cache.heads
+        kernel = instance("attention_wgmma", group, dim, cache.page_tokens, op.sinks is not None)
         arguments = (
             op.queries,
             cache.keys,
@@ -246,8 +252,8 @@ class AttentionLaunches(Launches):
             op.rows,
             count,
         )
-        grid, ring_bytes = (cache.heads, divide_up(count * group, 16 * warps)), stages * 4 * SPAN * dim + 1024
-        self._launch("hopper_attention", kernel, grid, 32 * warps, *arguments, shared_bytes=ring_bytes)
+        grid, ring_bytes = (cache.heads, divide_up(count * group, 128)), 2 * 4 * SPAN * dim + 1024
+        self._launch("hopper_attention", kernel, grid, 256, *arguments, shared_bytes=ring_bytes)
 
     def _take_partials(self, rows: int, seen: int, heads: int, width: int) -> Buffer:
         """Each span's result. A step of many rows takes them unused, so that measuring it covers the smaller ones."""

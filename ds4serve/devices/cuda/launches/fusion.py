@@ -1,4 +1,4 @@
-"""Neighbours in a step's list of ops that can share kernels. A recorded step is seen whole; an eager one op by op."""
+"""Neighbours in a step's list of ops that can share kernels. Only a recorded step is seen whole."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from ds4serve.devices.ops.attention import Attention, KvCache, RopeStore
 from ds4serve.devices.ops.base import Op
-from ds4serve.devices.ops.dense import Norm
+from ds4serve.devices.ops.dense import Matmul, Norm
+from ds4serve.devices.ops.latent import LatentAttention
 from ds4serve.devices.ops.moe import Experts, Route
 
 MOST_SPLIT_ROWS = 16  # so few rows can't fill a GPU, unless each span of their attention gets its own block
@@ -18,6 +19,14 @@ class FusedAttention(Op):
 
     store: RopeStore
     attention: Attention
+
+
+@dataclass(frozen=True)
+class FusedLatent(Op):
+    """Attention, and the matmul of its result. That result may be left in an order which only the matmul knows."""
+
+    attention: LatentAttention
+    matmul: Matmul
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,8 @@ def fuse(ops: Iterable[Op]) -> list[Op]:
         match fused[-2:], op:
             case [*_, RopeStore() as store], Attention() if _decodes(store, op) and stored.count(op.cache) == 1:
                 fused[-1] = FusedAttention(store, op)
+            case [*_, LatentAttention() as attention], Matmul() if op.x == attention.out:
+                fused[-1] = FusedLatent(attention, op)
             case [Norm() as norm, Route() as route], Experts() if (
                 len(op.x) == 1 and route.routing == op.routing and norm.exact == route.x
             ):

@@ -93,13 +93,23 @@ class MatmulLauncher:
         self._codebook = codebook  # in fp16
         self.gemm_job = WGMMA_JOB if launch.driver.hopper else GEMM_JOB
 
+    def dense_job(self, tokens: int) -> int:
+        return 8 if tokens <= 8 else 16 if tokens <= 16 else 32 if tokens <= MOST_GEMV_ROWS else self.gemm_job
+
     def dense(
-        self, matrix: Matrix, x: Buffer, out: Buffer, scale: float = 1.0, add: bool = False, bias: Buffer | None = None
+        self,
+        matrix: Matrix,
+        x: Buffer,
+        out: Buffer,
+        scale: float = 1.0,
+        add: bool = False,
+        bias: Buffer | None = None,
+        interleaved: bool = False,
     ) -> None:
         tokens, groups = len(x), x.shape[1] // matrix.shape[1]
         store = "OPERAND" if out.operand else "ADD" if add else "SET"
-        job_size = 8 if tokens <= 8 else 16 if tokens <= 16 else 32 if tokens <= MOST_GEMV_ROWS else self.gemm_job
-        mark, x = self._scratch.used_bytes, self.input_for(job_size, x)
+        job_size = self.dense_job(tokens)
+        mark, x = self._scratch.used_bytes, self.input_for(job_size, x, interleaved)
         self._scratch.used_bytes = mark  # nothing else runs until that copy of x has been read
         rounds = self._rounds(matrix, groups) if job_size == 8 else 1
         parts = [
@@ -122,11 +132,13 @@ class MatmulLauncher:
             else:
                 self._run(tiling, divide_up(tokens, job_size) * tiling.blocks_per_job, shape)
 
-    def input_for(self, job_size: int, x: Buffer) -> Buffer:
+    def input_for(self, job_size: int, x: Buffer, interleaved: bool = False) -> Buffer:
         """`x` in the order in which jobs of that size read it."""
         if job_size != WGMMA_JOB:
             return x
         out, pieces = self._scratch.operand(len(x), x.shape[1]), padded(x.shape[1]) // 8
+        if interleaved:  # the room is taken even so, or a dry run would measure too little for unfused ops
+            return x
         self._launch("hopper", instance("interleave", pieces), (len(x), divide_up(pieces, 512)), 128, x, out)
         return out
 

@@ -9,9 +9,9 @@ from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.cuda.launches.attention import AttentionLaunches
 from ds4serve.devices.cuda.launches.delta import DeltaLaunches
 from ds4serve.devices.cuda.launches.experts import ExpertLayer
-from ds4serve.devices.cuda.launches.fusion import FusedMoe
+from ds4serve.devices.cuda.launches.fusion import FusedLatent, FusedMoe
 from ds4serve.devices.cuda.launches.launcher import Launcher, divide_up, instance, threads_for_row
-from ds4serve.devices.cuda.launches.matmul import MatmulLauncher
+from ds4serve.devices.cuda.launches.matmul import WGMMA_JOB, MatmulLauncher
 from ds4serve.devices.cuda.launches.route import RouterLaunches
 from ds4serve.devices.cuda.launches.scratch import Scratch
 from ds4serve.devices.cuda.launches.streams import StreamLaunches
@@ -50,6 +50,12 @@ class OpLaunches(AttentionLaunches, DeltaLaunches, StreamLaunches):
 
     def matmul(self, op: dense.Matmul) -> None:
         self._matmul.dense(op.matrix, op.x, op.out, op.scale, op.add, op.bias)
+
+    def fused_latent(self, op: FusedLatent) -> None:
+        matmul = op.matmul
+        interleaved = self.latent_attention(op.attention, self._matmul.dense_job(len(matmul.x)) == WGMMA_JOB)
+        self._scratch.used_bytes = 0
+        self._matmul.dense(matmul.matrix, matmul.x, matmul.out, matmul.scale, matmul.add, matmul.bias, interleaved)
 
     def sum_parts(self, op: drafting.SumParts) -> None:
         rows, width = op.out.shape
