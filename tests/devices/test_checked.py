@@ -10,7 +10,7 @@ from ds4serve.devices.buffers import Buffer
 from ds4serve.devices.expert_cache import ExpertCache
 from ds4serve.devices.generate import all_ops, headers
 from ds4serve.devices.ops.attention import Attention, KvCache, RopeStore, WindowAttention
-from ds4serve.devices.ops.delta import Convolution, DeltaLayer, DeltaRule
+from ds4serve.devices.ops.delta import Convolution, DeltaLayer, DeltaRule, recent_floats
 from ds4serve.devices.ops.dense import Embed, Embedding, Gather, Matmul, Matrix, Norm, Silu
 from ds4serve.devices.ops.drafting import Delay, SumParts, WindowStore
 from ds4serve.devices.ops.hyper import HyperConnect, Mixer
@@ -60,8 +60,8 @@ def ops(rig, model):
     state = SamplerState(ints(3), ints(3, 323), floats(3, 323), ints(3, 11))
     x, exact = operand(width), floats(N, width)
     params, sampled = device.buffer((N,), SAMPLE_PARAMS), device.buffer((N,), SAMPLED)
-    convolution, state_of_heads = Convolution(floats(512, 4), floats(2, 4, 512)), floats(2, 2, 128 * 128)
-    delta = DeltaLayer(convolution, floats(2), floats(2), keys.norm, False, state_of_heads)
+    state_of_heads = floats(2, 2, 128 * 128), floats(2, 2, recent_floats(False))
+    delta = DeltaLayer(floats(512, 4), floats(2), floats(2), keys.norm, False, *state_of_heads)
     streams, factors, wide_norm = floats(N, 4 * width), floats(N, 4), rig.norm(4 * width)[0]
     hashing = (rig.put([3, 5, 7], np.int64), rig.put([[0, 9]] * 4, np.int64), 0, ints(2, 3, 4))
     dilated = Convolution(floats(4 * width, 4), floats(2, 10, 4 * width))

@@ -6,7 +6,7 @@ Each head keeps one matrix for a sequence of any length, instead of a key and a 
 from collections.abc import Iterator
 
 from ds4serve.devices.ops.base import Op
-from ds4serve.devices.ops.delta import DELTA_DIM, TAPS, Convolution, DeltaLayer, DeltaRule
+from ds4serve.devices.ops.delta import DELTA_DIM, TAPS, DeltaLayer, DeltaRule, recent_floats
 from ds4serve.devices.ops.dense import Matmul
 from ds4serve.models.builder import Builder, Flow
 from ds4serve.weights.tensor import Derived
@@ -29,12 +29,10 @@ class GatedDeltaNet:
             *b.tensors(b.width, {"attn_qkv": channels, "attn_gate": inner}, "attn_qkv_gate"),
             *b.tensors(b.width, {"ssm_beta": heads, "ssm_alpha": heads}, "ssm_beta_alpha"),
         )
-        convolution = Convolution(b.constant("ssm_conv1d", channels, TAPS), b.per_sequence(TAPS, channels))
-        decay, state = (
-            (b.constant("ssm_a", heads), b.constant("ssm_dt.bias", heads)),
-            b.per_sequence(heads, DELTA_DIM**2),
-        )
-        self._layer = DeltaLayer(convolution, *decay, b.norm("ssm_norm", DELTA_DIM), sigmoid_gate, state)
+        taps = b.constant("ssm_conv1d", channels, TAPS)
+        decay = b.constant("ssm_a", heads), b.constant("ssm_dt.bias", heads)
+        state = b.per_sequence(heads, DELTA_DIM**2), b.per_sequence(heads, recent_floats(per_channel=False))
+        self._layer = DeltaLayer(taps, *decay, b.norm("ssm_norm", DELTA_DIM), sigmoid_gate, *state)
         self._output = b.matrix(inner, {"ssm_out": b.width})
         self._projected, self._attended = b.activation("projected", sum(self._widths)), b.operand("attended", inner)
 
@@ -65,9 +63,9 @@ class KimiDeltaAttention:
             for name in "fg"
         ]
         taps = b.device.constant(Derived.stacked(*(b.taps(f"ssm_conv1d_{part}", inner, TAPS) for part in "qkv")))
-        convolution, state = Convolution(taps, b.per_sequence(TAPS, 3 * inner)), b.per_sequence(heads, DELTA_DIM**2)
+        state = b.per_sequence(heads, DELTA_DIM**2), b.per_sequence(heads, recent_floats(per_channel=True))
         decay, norm = (b.constant("ssm_a", heads), b.constant("ssm_dt.bias", inner)), b.norm("ssm_norm", DELTA_DIM)
-        self._layer = DeltaLayer(convolution, *decay, norm, True, state, floor if valid else 0.0)
+        self._layer = DeltaLayer(taps, *decay, norm, True, *state, floor if valid else 0.0)
         self._output = b.matrix(inner, {"attn_output": b.width})
         self._projected, self._expanded = (
             b.activation("projected", 3 * inner + heads),

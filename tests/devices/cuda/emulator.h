@@ -195,6 +195,8 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline float quick_inverse(float x) { return 1 / x; }
 inline float __expf(float x) { return expf(x); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void sincospif(float x, float* s, float* c) { *s = sin(x * 3.141592653589793), *c = cos(x * 3.141592653589793); }
 template <class T>
 T atomicAdd(T* at, T value) {
@@ -286,6 +288,8 @@ inline unsigned make_pair(float first, float second) {
                                                                    << 16;
 }
 
+inline float2 split_pair(unsigned pair) { return {emulator::half_of(pair, 0), emulator::half_of(pair, 1)}; }
+
 inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
   using emulator::half_of;
   return make_pair(fmaf(half_of(a, 0), half_of(b, 0), half_of(c, 0)),
@@ -303,6 +307,12 @@ inline unsigned transpose(unsigned pair) {
 }
 
 inline float quick_exp(float x) { return __expf(x); }
+
+inline uint4 load_squares(const void* row) {
+  const void* const* rows = emulator::exchange(row);
+  auto pair = [&](int square) { return ((const unsigned*)rows[8 * square + threadIdx.x % 32 / 4])[threadIdx.x % 4]; };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
 
 inline uint4 load_transposed(const void* row) {
   const void* const* rows = emulator::exchange(row);

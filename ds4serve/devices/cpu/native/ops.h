@@ -111,13 +111,15 @@ struct Delay {
 };
 
 struct DeltaLayer {
-  Convolution convolution;
+  View taps;
   View rates;
   View bias;
   RmsNorm norm;
   Int sigmoid_gate;
   View state;
+  View recent;
   double floor;
+  Convolution convolution;
 };
 
 struct DeltaRule {

@@ -2,6 +2,8 @@
 #pragma once
 #include "reduce.cuh"
 
+DEVICE float quick_sigmoid(float x) { return quick_inverse(1 + quick_exp(-x)); }
+
 template <int CHANNELS, int DILATION>
 struct Convolution {
   static constexpr int length = 3 * DILATION + 1;
@@ -29,7 +31,7 @@ struct Convolution {
     for (int c = 0; c < 4; c++) {
 #pragma unroll
       for (int t = 0; t < 4; t++) out[c] = fmaf(own_taps[c][t], inputs[t][c], out[c]);
-      out[c] = silu(out[c]);
+      out[c] = out[c] * quick_sigmoid(out[c]);
     }
     return out;
   }

@@ -1,281 +1,346 @@
-// The gated delta rule. `delta_step` takes one token of each sequence. Longer pieces go through `delta_prepare`,
-// `delta_scan` and `delta_gate`. Both ways call the same functions, so they are bit-identical.
+// The gated delta rule, in chunks that start at multiples of 16 positions. A slot holds S as it was at the last such
+// boundary, and the tokens since then. A step adds its rows to those and works the chunk out again, so decode and
+// prefill do the same arithmetic. A short step is one kernel, `delta_step`. In a long one, `delta_prepare` does what
+// doesn't depend on S for all whole chunks at once, and `delta_scan` does the rest.
 #include "convolve.cuh"
+#include "delta_chunk.cuh"
 
-enum { DIM = 128, FIRST = 1, LAST = 2, SAVED = 4, PADDING = 8 };  // the last four mark rows for the scan
-
-// A warp's 8 value columns of one head's state. Lane (g, t) holds columns 2t and 2t + 1, in the key rows 32i + 4g + 0
-// to 3. So adjacent lanes read the same part of a key, which shared memory serves twice as fast. In a slot they lie in
-// this order, so that loads are coalesced.
-template <bool PER_CHANNEL>
-struct Columns {
-  Four s[2][4] = {};
-
-  DEVICE void load(float* of_warp, bool blank) {
-#pragma unroll
-    for (int i = 0; i < 8; i++) s[i / 4][i % 4] = blank ? Four{} : four(of_warp + 128 * i + 4 * lane());
-  }
-
-  DEVICE void store(float* of_warp) const {
-#pragma unroll
-    for (int i = 0; i < 8; i++) four(of_warp + 128 * i + 4 * lane()) = s[i / 4][i % 4];
-  }
-
-  // The lane's share of S'x.
-  DEVICE float dot(int c, const Four (&x)[4]) const {
-    float sums[2] = {};
-#pragma unroll
-    for (int i = 0; i < 16; i++) sums[i % 2] = fmaf(x[i / 4][i % 4], s[c][i / 4][i % 4], sums[i % 2]);
-    return sums[0] + sums[1];
-  }
-
-  // A lane's share of one token's key, decays and so on.
-  struct Token {
-    Four key[4], decays[4];
-    float2 values;
-    float decay, beta;
-
-    DEVICE Token(float* own_key, float* own_values, float* own_decays, float decay, float beta)
-        : values(*(float2*)(own_values + lane() % 4 * 2)), decay(decay), beta(beta) {
-      load_share(own_key, key);
-      if (PER_CHANNEL) load_share(own_decays, decays);
-    }
-  };
-
-  static DEVICE void load_share(float* all, Four (&own)[4]) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) own[i] = four(all + 32 * i + lane() / 4 * 4);
-  }
-
-  // Takes in one token. The decay is applied after S'k, so that its multiplications can hide the wait for the shuffles.
-  DEVICE void advance(const Token& token) {
-    auto decay = [&](int i) { return PER_CHANNEL ? token.decays[i / 4][i % 4] : token.decay; };
-    Four key[4];
-#pragma unroll
-    for (int i = 0; i < 16; i++) key[i / 4][i % 4] = token.key[i / 4][i % 4] * (PER_CHANNEL ? decay(i) : 1);
-    float known[2] = {across_lanes<32, 4>(dot(0, key), Sum{}), across_lanes<32, 4>(dot(1, key), Sum{})};
-#pragma unroll
-    for (int c = 0; c < 2; c++) {
-      float change = token.beta * fmaf(PER_CHANNEL ? -1 : -token.decay, known[c], c ? token.values.y : token.values.x);
-#pragma unroll
-      for (int i = 0; i < 16; i++) {
-        float& entry = s[c][i / 4][i % 4];
-        entry = fmaf(token.key[i / 4][i % 4], change, entry * decay(i));
-      }
-    }
-  }
-
-  // The lane's share of its two columns' results. The eight shares of a column are to be added as `across_lanes` would.
-  DEVICE float2 answer(const Four (&query)[4]) const { return make_float2(dot(0, query), dot(1, query)); }
+// What a slot holds for a head besides S. `recent_floats` in ops/delta.py is its size.
+struct Recent {
+  float inputs[PAST][3 * DIM];
+  Token tokens[CHUNK - 1];
+  float decays[CHUNK - 1][DIM];  // there is room for these only if each channel has its own
 };
 
-// A part is 128 channels of qkv: a query, key or value head.
+// A sequence's rows in this step, from `row` on.
+struct Piece {
+  int slot, first;  // as in `Rows`
+  int row, position, end;
+};
+
+// The tokens of one chunk that are in this step: `from` and those after it, but not `to`.
+struct Visit {
+  int slot, first;    // as in `Rows`
+  int row, position;  // that the chunk's first token has, or would have
+  int from, to;
+};
+
+// The block's threads share out the 16-byte words of T, and call use(index, target's word, source's word) for theirs.
+template <class T, class Use>
+DEVICE void for_words(T& target, const void* source, Use use) {
+  constexpr int WORDS = sizeof(T) / 16;
+  uint4 *to = (uint4*)&target + threadIdx.x, *from = (uint4*)source + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < WORDS; i += THREADS)
+    if (i + THREADS <= WORDS || threadIdx.x < WORDS - i) use(i + int(threadIdx.x), to + i, from + i);
+}
+
+// Starts to load the rows before `from`, and clears those from `to` on.
+template <class Row>
+DEVICE void recall_rows(Row (&shared)[CHUNK], const Row* global, int from, int to) {
+  for_words(shared, global, [&](int i, uint4* target, const uint4* source) {
+    if (i < from * int(sizeof(Row) / 16)) copy_async(target, source);
+    if (i >= to * int(sizeof(Row) / 16)) *target = {};
+  });
+}
+
+DEVICE void copy_out(void* global, const void* shared, int bytes) {
+#pragma unroll 1
+  for (int at = 16 * threadIdx.x; at < bytes; at += 16 * THREADS)
+    *(uint4*)((byte*)global + at) = *(uint4*)((byte*)shared + at);
+}
+
+// A thread's share of a head's 128 numbers, where half a warp has a token.
+struct Share {
+  Four halves[2];
+  static DEVICE int token() { return threadIdx.x / 16; }
+  static DEVICE int column() { return threadIdx.x % 16 * 4; }  // in each half
+  DEVICE void load(float* all) { halves[0] = four(all + column()), halves[1] = four(all + column() + DIM / 2); }
+};
+
+// Heads that share a key each convolve it, and each keep its inputs. So no block reads what another writes.
 template <int KEY_HEADS, int HEADS, bool PER_CHANNEL, bool SIGMOID>
 struct Delta {
-  static constexpr int key_heads = KEY_HEADS, heads = HEADS, parts = 2 * KEY_HEADS + HEADS, channels = parts * DIM;
   static constexpr bool per_channel = PER_CHANNEL;
-  using Filter = Convolution<channels, 1>;
+  using Filter = Convolution<(2 * KEY_HEADS + HEADS) * DIM, 1>;
 
-  View<float> qkv, gates, betas, decays;
-  Filter filter;
-  View<float> rates, bias, weight, state;
+  View<float> qkv, gates, betas, decays, taps, rates, bias, weight, states, recents;
   View<half> out;
-  View<float> prepared;  // [rows]: the parts; (decay, beta, marks, slot) for each head; with PER_CHANNEL, the decays
-  View<float> results;
+  View<Chunk<PER_CHANNEL>> chunks;  // [rows / 16 * heads]: each whole chunk, by its first row
   Rows rows;
   View<int> saves;
   float epsilon, floor;
   int count, save_count;
 
-  // A head's query, key or value.
-  static DEVICE int part_of(int head, int which) { return which * KEY_HEADS + (which < 2 ? head % KEY_HEADS : head); }
+  static DEVICE int head() { return blockIdx.x; }
+  DEVICE float* state(int slot) const { return states[slot] + head() * DIM * DIM; }
+  DEVICE Chunk<PER_CHANNEL>* prepared(int row) const { return chunks[row / CHUNK * HEADS + head()]; }
 
-  DEVICE float* columns_of(int slot, int head, int first) const { return state[slot] + (head * DIM + first) * DIM; }
-
-  // A whole warp calls it.
-  DEVICE Four activate(int part, const Four (&taps)[4], const Four (&inputs)[4]) const {
-    Four v = Filter::apply(taps, inputs);
-    if (part >= 2 * KEY_HEADS) return v;
-    float factor = (part < KEY_HEADS ? 0.08838834764831845f : 1) / sqrtf(across_lanes(v.squares(), Sum{}) + 1e-6f);
-    return {v[0] * factor, v[1] * factor, v[2] * factor, v[3] * factor};
+  DEVICE Recent& recent(int slot) const {
+    return *(Recent*)((byte*)recents[slot] + head() * (sizeof(Recent) - !PER_CHANNEL * sizeof(Recent::decays)));
   }
 
-  DEVICE float decay_of(float x, float bias, float rate) const {
-    return expf(floor ? floor * sigmoid(-rate * (x + bias)) : rate * softplus(x + bias));
+  DEVICE bool holds(int row, int slot, int position) const {
+    int safe = min(row, count - 1);
+    return (row < count) & (rows.slots(safe) == slot) & (rows.positions(safe) == position);
   }
 
-  DEVICE float decay(int row, int index) const {
-    return decay_of(decays[row][index], bias.data[index], rates.data[PER_CHANNEL ? index / DIM : index]);
+  // To find the end, a warp probes 32 rows at a time, in ever shorter strides. Padding gets a position before `first`.
+  DEVICE Piece piece_from(int start, int stride) const {
+    int slot = uniform(rows.slots(start)), first = uniform(rows.firsts(start)), own = uniform(rows.positions(start));
+    if (own < 0) return {slot, 0, start, -1, start + 1};
+    int row = start, position = own;
+    while (stride) {
+      int ahead = (lane() + 1) * stride;
+      int found = __popc(__ballot_sync(ALL_LANES, holds(row + ahead, slot, position + ahead)));
+      row += found * stride, position += found * stride;
+      if (found < 32) stride /= 16;
+    }
+    return {slot, first, start, own, row + 1};
   }
 
-  // A whole warp calls it, with a head's result.
-  DEVICE void finish(int row, int head, Four v, const Four& weights, const Four& own_gates) const {
-    float factor = inverse_rms(across_lanes(v.squares(), Sum{}), DIM, epsilon);
+  // Calls use(row, slot) for each save after one of these rows.
+  template <class Use>
+  DEVICE void for_saves(int from, int to, Use use) const {
+#pragma unroll 1
+    for (int i = lane(); i - lane() < save_count; i += 32) {
+      int row = i < save_count ? saves[i][0] : -1, slot = i < save_count ? saves[i][1] : 0;
+      for (unsigned lanes = __ballot_sync(ALL_LANES, from <= row && row < to); lanes; lanes &= lanes - 1)
+        use(__shfl_sync(ALL_LANES, row, __ffs(lanes) - 1), __shfl_sync(ALL_LANES, slot, __ffs(lanes) - 1));
+    }
+  }
+
+  DEVICE float decay_of(float x, float rate) const {
+    return expf(floor ? floor * quick_sigmoid(-rate * x) : rate * softplus(x));
+  }
+
+  // Gives the workspace its tokens, queries and decays. No other kernel of a step writes this layer's slots, so what
+  // they hold loads early. Six warps convolve: two each for the query, the key and the value.
+  DEVICE void gather(Workspace<PER_CHANNEL>& work, const Visit& v) const {
+    Recent& old = recent(v.slot);
+    int role = uniform_warp(), part = role % 3, own = part * DIM + 4 * lane();
+    int own_from = role < 6 ? v.from + role / 3 : 2 * CHUNK;  // the last two warps take the betas and decays instead
+    int column = (part * KEY_HEADS + (part < 2 ? head() % KEY_HEADS : head())) * DIM + 4 * lane();
+#pragma unroll 1
+    for (int i = own_from - PAST; i < v.from; i += 2) {
+      int position = v.position + i;
+      if (position < 0)
+        four(work.inputs[PAST + i] + own) = {};
+      else
+        copy_async(work.inputs[PAST + i] + own,
+                   position < v.first ? old.inputs[PAST + position - v.first] + own : qkv[v.row + i] + column);
+    }
+    recall_rows(work.chunk.tokens, old.tokens, v.from, v.to);
+    if constexpr (PER_CHANNEL) recall_rows(work.decays, old.decays, v.from, v.to);
+    Four own_taps[4];
+    Filter{taps}.load_taps(column, own_taps);
+    int channel = threadIdx.x % DIM;
+    float rate = rates.data[head()], own_bias = bias.data[PER_CHANNEL ? head() * DIM + channel : head()];
+    int token = v.from + lane();
+    const float* own_scalar = (role == 6 ? betas[v.row + token] : decays[v.row + token]) + head();
+    View<float> own_qkv = {qkv[v.row] + column, qkv.stride};
+    await_previous();
+
+    float scalar = role >= 6 && token < v.to ? *own_scalar : 0;
+#pragma unroll 1
+    for (int i = own_from; i < v.to; i += 2) copy_async(work.inputs[PAST + i] + own, own_qkv[i]);
+#pragma unroll 1
+    for (int i = v.from + role; PER_CHANNEL && i < v.to; i += THREADS / 32)
+      copy_async(work.decays[i] + 4 * lane(), decays[v.row + i] + head() * DIM + 4 * lane());
+    commit_copies(), await_copies<0>();
+    __syncthreads();
+
+    View<half> targets = {work.chunk.tokens[0].key + (part - 1) * DIM + 4 * lane(), sizeof(Token)};
+    if (part == 0) targets = {work.chunk.queries[0] + 4 * lane(), 2 * WIDE};
+#pragma unroll 1
+    for (int i = own_from; i < v.to; i += 2) {
+      auto input = [&](int tap) { return four(work.inputs[i + tap] + own); };
+      Four x = Filter::apply(own_taps, {input(0), input(1), input(2), input(3)});
+      float factor =
+          part == 2 ? 1 : rsqrtf(across_lanes(x.squares(), Sum{}) + 1e-6f) * (part ? 1 : 0.08838834764831845f);
+      *(uint2*)targets[i] = Four{x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor}.fp16();
+    }
+    if (role == 6 && token < v.to) work.chunk.tokens[token].beta = quick_sigmoid(scalar);
+    if (role == 7 && token < v.to) work.chunk.tokens[token].decay = PER_CHANNEL ? 1 : decay_of(scalar + own_bias, rate);
+#pragma unroll 1
+    for (int i = v.from + threadIdx.x / DIM; PER_CHANNEL && i < v.to; i += THREADS / DIM)
+      work.decays[i][channel] = decay_of(work.decays[i][channel] + own_bias, rate);
+    __syncthreads();
+  }
+
+  // Gives a slot all but S, to go on at token `to`. It already has the tokens before `from`.
+  DEVICE void keep(const Workspace<PER_CHANNEL>& work, int slot, int from, int to) const {
+    Recent& own = recent(slot);
+    int tokens = to < CHUNK ? to - from : 0;
+    copy_out(own.inputs, work.inputs[to], sizeof own.inputs);
+    copy_out(own.tokens + from, work.chunk.tokens + from, tokens * sizeof(Token));
+    if (PER_CHANNEL) copy_out(own.decays[from], work.decays[from], tokens * 4 * DIM);
+  }
+
+  // The norm and the gate, for the thread's token. Its row is -1 if it isn't wanted.
+  DEVICE void finish(Results& results, int row, const Share& weights, const Share& own_gates) const {
+    Share own;
+    own.load(results[own.token()]);
+    float factor = rsqrtf(across_lanes<16>(own.halves[0].squares() + own.halves[1].squares(), Sum{}) / DIM + epsilon);
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      v[i] = v[i] * factor * weights[i] * (SIGMOID ? sigmoid(own_gates[i]) : silu(own_gates[i]));
-    store_operand(out[row], head * DIM + 4 * lane(), v);
+    for (int i = 0; i < 2; i++) {
+      Four x = own.halves[i], gate = own_gates.halves[i];
+#pragma unroll
+      for (int c = 0; c < 4; c++)
+        x[c] = x[c] * factor * (weights.halves[i][c] * quick_sigmoid(gate[c]) * (SIGMOID ? 1 : gate[c]));
+      if (row >= 0) store_operand(operand_at(out[row] + head() * DIM, own.column()), DIM / 2 * i, x);
+    }
   }
 };
 
-// Block (head, row). No other kernel of a step touches this layer's state and ring, so they load early. Heads that
-// share a key all convolve it, and the ring has an entry to spare, so that one of them may write while others read.
-template <class D>
-__global__ void __launch_bounds__(512, 1) delta_step(D p) {
-  __shared__ __align__(16) float inputs[4][DIM], results[DIM], beta;  // the query, key, value and decays
-  let_next_start();
-  int head = blockIdx.x, row = blockIdx.y, position = p.rows.positions(row), slot = p.rows.slots(row);
-  int part = D::part_of(head, min(warp(), 2)), column = part * DIM + 4 * lane();
-  Columns<D::per_channel> columns;
-  columns.load(p.columns_of(slot, head, 8 * warp()), position <= 0);
-  Four taps[4], x[4], weights = four(p.weight.data + 4 * lane()), gates;
-  if (warp() < 3) p.filter.load_taps(column, taps), p.filter.load_past(p.qkv, row, position, position, slot, column, x);
-  int own = threadIdx.x % DIM, index = D::per_channel ? head * DIM + own : head;
-  float bias = p.bias.data[index], rate = p.rates.data[head];
-  await_previous();
-  if (position < 0) return;
-
-  if (warp() < 3) {
-    x[3] = four(p.qkv[row] + column);
-    four(inputs[warp()] + 4 * lane()) = p.activate(part, taps, x);
-    if (warp() == 2 || head < D::key_heads) four(p.filter.entry(slot, position) + column) = x[3];
-  } else if (warp() == 3) {
-    gates = four(p.gates[row] + head * DIM + 4 * lane());
-  } else if (warp() < 8) {
-    inputs[3][own] = p.decay_of(p.decays[row][index], bias, rate);
-  } else if (threadIdx.x == 256) {
-    beta = sigmoid(p.betas[row][head]);
-  }
-  __syncthreads();
-  Four query[4];
-  columns.load_share(inputs[0], query);
-  columns.advance({inputs[1], inputs[2] + 8 * warp(), inputs[3], inputs[3][0], beta});
-  float2 shares = columns.answer(query);
-  shares = make_float2(across_lanes<32, 4>(shares.x, Sum{}), across_lanes<32, 4>(shares.y, Sum{}));
-  if (lane() < 4) *(float2*)(results + 8 * warp() + 2 * lane()) = shares;
-  __syncthreads();
-  if (warp() == 3) p.finish(row, head, four(results + 4 * lane()), weights, gates);
-  columns.store(p.columns_of(slot, head, 8 * warp()));
-}
-
-// Block (8 rows, 4 parts), and a warp for each part. A value's warp also takes the decays of its head's channels, and
-// the warp after the last part's takes the heads' scalars.
+// Block (head, 16 rows) takes the whole chunk that starts in those rows, if there is one.
 // It doesn't let the scan start early, whose few long blocks must spread over an empty GPU.
 template <class D>
-__global__ void __launch_bounds__(128) delta_prepare(D p) {
-  int part = 4 * blockIdx.y + warp(), column = part * DIM + 4 * lane();
-  Four taps[4], x[4];
-  if (part < D::parts) p.filter.load_taps(column, taps);
+__global__ void __launch_bounds__(THREADS) delta_prepare(D p) {
+  auto& work = *(Workspace<D::per_channel>*)dynamic_shared();
+  int row = CHUNK * blockIdx.y + lane() % CHUNK;
+  int slot = p.rows.slots(row), first = p.rows.firsts(row), position = p.rows.positions(row);
+  int found =
+      __ffs(__ballot_sync(ALL_LANES, position % CHUNK == 0 && p.holds(row + CHUNK - 1, slot, position + CHUNK - 1)));
   await_previous();
-#pragma unroll 4
-  for (int row = 8 * blockIdx.x; row < min(8 * blockIdx.x + 8, p.count); row++) {
-    int position = p.rows.positions(row), first = p.rows.firsts(row), slot = p.rows.slots(row);
-    if (part < D::parts) {
-      p.filter.load_past(p.qkv, row, position, first, slot, column, x), x[3] = four(p.qkv[row] + column);
-      four(p.prepared[row] + column) = p.activate(part, taps, x);
-      if (int at = column - 2 * D::key_heads * DIM; D::per_channel && at >= 0)
-        four(p.prepared[row] + D::channels + 4 * D::heads + at) = {p.decay(row, at), p.decay(row, at + 1),
-                                                                   p.decay(row, at + 2), p.decay(row, at + 3)};
-    } else if (part == D::parts) {
-      bool last = row + 1 == p.count || p.rows.slots(row + 1) != slot || p.rows.positions(row + 1) != position + 1;
-      int marks = position < 0 ? PADDING : (position == first ? FIRST : 0) | (last ? LAST : 0);
-      for (int i = 0; i < p.save_count; i++) marks |= p.saves[i][0] == row ? SAVED : 0;
-      float* scalars = p.prepared[row] + D::channels;
-      for (int head = lane(); head < D::heads; head += 32)
-        four(scalars + 4 * head) = {p.decay(row, head), sigmoid(p.betas[row][head]), float(marks), float(slot)};
+  if (!found) return;
+  auto its = [&](int own) { return __shfl_sync(ALL_LANES, own, found - 1); };
+  p.gather(work, {its(slot), its(first), its(row), its(position), 0, CHUNK});
+  work.relate();
+  __syncthreads();
+  for_words(*p.prepared(row), &work.chunk, [](int, uint4* target, const uint4* source) { *target = *source; });
+}
+
+// The shared memory of `scan_piece`.
+template <bool PER_CHANNEL, bool PREPARED>
+struct ScanMemory {
+  static constexpr int STAGES = !PREPARED ? 1 : PER_CHANNEL ? 2 : 3;
+  struct Stage {
+    Chunk<PER_CHANNEL> chunk;
+    float gates[CHUNK][DIM];  // of the chunk before it
+  };
+
+  Results results[1 + PREPARED];
+  union {
+    Workspace<PER_CHANNEL> work;
+    Stage stages[STAGES];
+  };
+};
+
+// Takes in prepared chunks from this row on. While it works on one, it loads those ahead and finishes the last.
+template <class D, class Memory>
+DEVICE void scan_prepared(const D& p, Memory& memory, State<D::per_channel>& state, int row, int chunks) {
+  constexpr int STAGES = Memory::STAGES;
+  Share weights, gates;
+  auto gates_of = [&](int i) { return p.gates[row + CHUNK * i + gates.token()] + p.head() * DIM; };
+  auto fetch = [&](int i) {
+    auto& stage = memory.stages[i % STAGES];
+    i = min(i, chunks - 1);
+    for_words(stage.chunk, p.prepared(row + CHUNK * i), [](int, uint4* to, uint4* from) { copy_async(to, from); });
+    float *target = stage.gates[gates.token()] + gates.column(), *source = gates_of(max(i - 1, 0)) + gates.column();
+    copy_async(target, source), copy_async(target + DIM / 2, source + DIM / 2);
+    commit_copies();
+  };
+  weights.load(p.weight.data);
+  __syncthreads();
+  for (int i = 0; i < STAGES - 1; i++) fetch(i);
+#pragma unroll 1
+  for (int i = 0; i < chunks; i++) {
+    await_copies<STAGES - 2>();
+    __syncthreads();
+    fetch(i + STAGES - 1);
+    auto& stage = memory.stages[i % STAGES];
+    gates.load(stage.gates[gates.token()]);
+    p.finish(memory.results[(i + 1) % 2], i ? row + CHUNK * (i - 1) + gates.token() : -1, weights, gates);
+    Reading reading(state);
+    reading.look_up(stage.chunk);
+    state.advance(stage.chunk, reading.answer(stage.chunk, memory.results[i % 2]));
+  }
+  gates.load(gates_of(chunks - 1));
+  await_copies<0>();
+  __syncthreads();
+  p.finish(memory.results[(chunks - 1) % 2], row + CHUNK * (chunks - 1) + gates.token(), weights, gates);
+}
+
+// Takes a piece from its first row to its end.
+template <bool PREPARED, class D>
+DEVICE void scan_piece(const D& p, Piece piece) {
+  auto& memory = *(ScanMemory<D::per_channel, PREPARED>*)dynamic_shared();
+  auto& work = memory.work;
+  auto [slot, first, row, position, end] = piece;
+  State<D::per_channel> state;
+  state.load(p.state(slot), first < CHUNK);
+  auto save = [&](int, int target) { state.store(p.state(target)); };
+#pragma unroll 1
+  do {
+    if constexpr (PREPARED) {
+      int kept = end - 1;  // the next row that leaves something in a slot, for which a prepared chunk isn't enough
+      p.for_saves(row, end, [&](int saved, int) { kept = min(kept, saved); });
+      if (int chunks = position % CHUNK ? 0 : (kept - row) / CHUNK) {
+        scan_prepared(p, memory, state, row, chunks), state.store(p.state(slot));
+        row += CHUNK * chunks, position += CHUNK * chunks;
+      }
     }
+    int from = unsigned(position) % CHUNK, to = min(from + end - row, int(CHUNK));
+    Visit v = {slot, first, row - from, position - from, from, to};
+    row += to - from, position += to - from;
+    Reading reading(state);
+    __syncthreads();
+    p.gather(work, v);
+    Share weights, gates;
+    int own_row = from <= gates.token() && gates.token() < to ? v.row + gates.token() : -1;
+    weights.load(p.weight.data), gates.load(p.gates[max(own_row, v.row + from)] + p.head() * DIM);
+    work.relate();
+    reading.look_up(work.chunk);
+    __syncthreads();
+    uint4 changes = reading.answer(work.chunk, memory.results[0]);
+    __syncthreads();
+    p.finish(memory.results[0], own_row, weights, gates);
+
+    if (row == end) p.keep(work, slot, from, to);
+    bool needs_s = to == CHUNK;
+    p.for_saves(v.row + from, row, [&](int saved, int target) {
+      p.keep(work, target, 0, saved + 1 - v.row);
+      needs_s |= PREPARED || v.position > first || saved + 1 == end;  // or else the next row's block saves S
+    });
+    if (!needs_s) return;
+    state.load(p.state(slot), v.position == 0);  // until now there were no registers for it in float32
+    p.for_saves(v.row + from, row - (to == CHUNK), save);
+    if (to < CHUNK) return;
+    state.advance(work.chunk, changes), state.store(p.state(slot));
+    p.for_saves(row - 1, row, save);
+  } while (row < end);
+}
+
+// Block (head, row) takes the piece that starts in that row. One SM is slow to write many copies of S. So if a piece
+// leaves S as it is, the blocks of its later rows each copy S for a save just before their row.
+// Two blocks share an SM, unless decays for each channel need more registers.
+template <class D>
+__global__ void __launch_bounds__(THREADS, D::per_channel ? 1 : 2) delta_step(D p) {
+  let_next_start();
+  Piece piece = p.piece_from(blockIdx.y, 1);
+  auto [slot, first, row, position, end] = piece;
+  if (position == first) {
+    scan_piece<false>(p, piece);
+  } else if (position > first && (position + end - row) / CHUNK == first / CHUNK) {
+    State<D::per_channel> state;
+    state.load(p.state(slot), first < CHUNK);
+    await_previous();
+    p.for_saves(row - 1, row, [&](int, int target) { state.store(p.state(target)); });
+  } else if (row == 0) {
+    await_previous();  // all rows may be padding
   }
 }
 
-// Block (32 value columns, head) walks through all rows, with its state in the registers of four warps. One sequence
-// fills the GPU, so nothing is lost by taking sequences in turn. While those warps work on a tile of rows, four others
-// bring in the next, and add up the lanes' shares of the last one's results.
+// Block (head, some rows) takes the pieces that start in those rows, after `delta_prepare`.
 template <class D>
-__global__ void __launch_bounds__(256, 1) delta_scan(D p) {
-  constexpr int VALUES = 2 * DIM, SCALARS = VALUES + 32, DECAYS = SCALARS + 4;
-  constexpr int ROW = DECAYS + D::per_channel * DIM, TILE = 16,
-                SHARES = 92;  // 16 of each 24, against bank conflicts
-  int head = blockIdx.y, own = warp() % 4, first_column = 32 * blockIdx.x + 8 * own;
-  auto tile_at = [](int first) { return (float (*)[ROW])dynamic_shared() + first / TILE % 2 * TILE; };
-  auto shares_at = [&](int first) {
-    return (float (*)[SHARES])(dynamic_shared() + 8 * TILE * ROW) + (first / TILE % 2 * 4 + own) * TILE;
-  };
-  await_previous();
-
-  if (uniform_warp() >= 4) {
-    int at = 4 * (threadIdx.x - 128);
-    int source = at < VALUES    ? D::part_of(head, at / DIM) * DIM + at % DIM
-                 : at < SCALARS ? D::part_of(head, 2) * DIM + 32 * blockIdx.x + at - VALUES
-                 : at < DECAYS  ? D::channels + 4 * head
-                                : D::channels + 4 * D::heads + head * DIM + at - DECAYS;
-#pragma unroll 1
-    for (int first = 0; first < p.count + 2 * TILE; first += TILE) {
-#pragma unroll
-      for (int t = 0; t < TILE; t++)
-        if (at < ROW && first + t < p.count) copy_async(tile_at(first)[t] + at, p.prepared[first + t] + source);
-      commit_copies();
-      for (int t = lane() / 4, row = first - 2 * TILE + t; t < TILE && 0 <= row && row < p.count; t += 8, row += 8) {
-        Four pairs[4];  // a lane takes two columns of a row
-#pragma unroll
-        for (int i = 0; i < 4; i++) pairs[i] = four(shares_at(first)[t] + 24 * (lane() % 4) + 4 * i);
-        auto sum = [&](int c) {
-          auto two = [&](int i) { return pairs[i][c] + pairs[i][c + 2]; };
-          return (two(0) + two(1)) + (two(2) + two(3));
-        };
-        *(float2*)(p.results[row] + head * DIM + first_column + lane() % 4 * 2) = make_float2(sum(0), sum(1));
-      }
-      await_copies<0>();
-      if (first < p.count + TILE) meet();
-    }
-    return;
-  }
-
-  using State = Columns<D::per_channel>;
-  State columns;
-  auto token_of = [&](float* in) {
-    return typename State::Token(in + DIM, in + VALUES + 8 * own, in + DECAYS, in[SCALARS], in[SCALARS + 1]);
-  };
-#pragma unroll 1
-  for (int first = 0; meet(), first < p.count; first += TILE) {
-    auto tile = tile_at(first);
-    auto keep = [&](int t, float2 shares) {
-      *(float2*)(shares_at(first)[t] + 24 * (lane() % 4) + lane() / 4 * 2) = shares;
-    };
-    Four query[4] = {};
-    if (first + TILE <= p.count && !__ballot_sync(ALL_LANES, tile[lane() % TILE][SCALARS + 2] != 0)) {
-      // So that the warp seldom waits, it loads a token ahead, and answers one late.
-      auto next = token_of(tile[0]);
-#pragma unroll 2
-      for (int t = 0; t < TILE; t++) {
-        auto token = next;
-        next = token_of(tile[(t + 1) % TILE]);
-        float2 earlier = columns.answer(query);
-        State::load_share(tile[t], query);
-        columns.advance(token);
-        keep((t + TILE - 1) % TILE, earlier);
-      }
-      keep(TILE - 1, columns.answer(query));
-      continue;
-    }
-#pragma unroll 1
-    for (int t = 0; t < min(TILE, p.count - first); t++) {
-      int marks = tile[t][SCALARS + 2], slot = tile[t][SCALARS + 3];
-      if (marks & FIRST) columns.load(p.columns_of(slot, head, first_column), p.rows.positions(first + t) == 0);
-      State::load_share(tile[t], query);
-      if (!(marks & PADDING)) columns.advance(token_of(tile[t]));
-      keep(t, columns.answer(query));
-      if (marks & LAST) columns.store(p.columns_of(slot, head, first_column));
-      for (int i = 0; marks & SAVED && i < p.save_count; i++)
-        if (p.saves[i][0] == first + t) columns.store(p.columns_of(p.saves[i][1], head, first_column));
-    }
-  }
-}
-
-// Block (row, 8 heads), and a warp for each head.
-template <class D>
-__global__ void __launch_bounds__(256) delta_gate(D p) {
+__global__ void __launch_bounds__(THREADS, 1) delta_scan(D p) {
   begin();
-  int row = blockIdx.x, head = 8 * blockIdx.y + warp(), column = head * DIM + 4 * lane();
-  if (head >= D::heads) return;
-  p.finish(row, head, four(p.results[row] + column), four(p.weight.data + 4 * lane()), four(p.gates[row] + column));
+  int block_rows = divide_up(p.count, gridDim.y);
+#pragma unroll 1
+  for (int row = block_rows * blockIdx.y; row < min(block_rows * (blockIdx.y + 1), p.count);) {
+    Piece piece = p.piece_from(row, 256);
+    if (piece.position == piece.first) scan_piece<true>(p, piece);
+    row = piece.end;
+  }
 }

@@ -167,7 +167,16 @@ DEVICE unsigned transpose(unsigned pair) {
   return pair;
 }
 
-// Four transposed squares of 8 x 8 fp16 numbers from shared memory. Lane 8i + j points at row j of square i.
+// Four squares of 8 x 8 fp16 numbers from shared memory. Lane 8i + j points at row j of square i.
+DEVICE uint4 load_squares(const void* row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(row)));
+  return v;
+}
+
+// The same, each transposed.
 DEVICE uint4 load_transposed(const void* row) {
   uint4 v;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -181,6 +190,12 @@ DEVICE unsigned make_pair(float first, float second) {
   unsigned pair;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
+}
+
+DEVICE float2 split_pair(unsigned pair) {
+  float2 v;
+  asm("{.reg .f16 a, b; mov.b32 {a,b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(v.x), "=f"(v.y) : "r"(pair));
+  return v;
 }
 
 // One of a pair's numbers in both places, which costs no instruction if the result goes to arithmetic on pairs.

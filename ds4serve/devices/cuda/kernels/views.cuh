@@ -81,6 +81,13 @@ DEVICE uint4 to_fp16(const float (&v)[8]) {
   return make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]), make_pair(v[6], v[7]));
 }
 
+DEVICE void from_fp16(const half* at, float (&v)[8]) {
+  uint4 all = *(const uint4*)at;
+  unsigned pairs[] = {all.x, all.y, all.z, all.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++) v[2 * i] = split_pair(pairs[i]).x, v[2 * i + 1] = split_pair(pairs[i]).y;
+}
+
 // An operand holds fp16, padded with zeros to whole steps of 128 columns. In a matmul, lane t of four owns columns
 // 32t to 32t + 31 of a step, in four chunks of 8. So that the four lanes read adjacent bytes, chunk c of lane t is
 // stored at 4c + t.
