@@ -21,10 +21,7 @@ __global__ void __launch_bounds__(256) rope_store(View<float> qkv, View<float> f
   Four v = kv_head < 2 * KV_HEADS ? four(qkv[row] + column) : Four{};
   uint2 as_value = v.fp16();
   if (query_norm.weight) v = normed_head<DIM>(v, weight, epsilon);
-  if constexpr (SPLIT)
-    rope.rotate_split(v, within);
-  else
-    rope.template rotate<DIM>(v.v, within);
+  rope.template rotate_head<DIM, SPLIT>(v, within);
   if (kv_head < 0)
     four(qkv[row] + column) = v;
   else if (kv_head < 2 * KV_HEADS)

@@ -1,4 +1,4 @@
-// GQA for a few sequences of one row each, where the time goes in waiting and not in reading. It gives the bits of
+// GQA for a few rows, where the time goes in waiting and not in reading. It gives the bits of
 // `rope_store` followed by `attention`, and leaves each span's result for `merge_rounds`.
 #include "norm.cuh"
 #include "rope.cuh"
@@ -6,12 +6,13 @@
 
 // Block (row, HEADS of the GROUP that share a KV head, z) takes every gridDim.z-th span. A warp scores some of a span's
 // keys, and weighs 32 columns of its values. The first span is in registers before the previous kernel ends, so no
-// earlier kernel of the step may write to this cache.
-template <int GROUP, int HEADS, int DIM, int PAIRS, int PAGE, bool SPLIT, bool NORMS>
+// earlier kernel of the step may write to this cache. With STORED it is `attention` alone, and waits before it loads.
+template <int GROUP, int HEADS, int DIM, int PAGE, bool STORED, int PAIRS = 0, bool SPLIT = false, bool NORMS = false>
 __global__ void __launch_bounds__(DIM, 512 / DIM)
     decode_attention(View<float> qkv, View<float> frequencies, HeadNorm query_norm, HeadNorm key_norm, View<half> keys,
                      View<half> values, View<float> of_spans, Rows rows, float scale) {
-  constexpr int WARPS = DIM / 32, OCTETS = 8 / WARPS, KEY = HEADS, VALUE = HEADS + 1, PASSES = divide_up(HEADS + 2, 4);
+  constexpr int WARPS = DIM / 32, OCTETS = 8 / WARPS, KEY = HEADS, VALUE = HEADS + 1;
+  constexpr int PARTS = STORED ? HEADS : HEADS + 2, PASSES = divide_up(PARTS, 4);
   __shared__ uint4 own[HEADS + 2][DIM / 8 | 4];  // this token's queries, key and value
   __shared__ Four all_scores[8][32];
   let_next_start();
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(DIM, 512 / DIM)
   SpanRows<1> span_values;
   auto load = [&](int span) {
     auto earlier = [&](View<half> cache, int i) {
-      return span * SPAN + i < position ? entry(cache, span * SPAN + i) : nullptr;
+      return span * SPAN + i < position + STORED ? entry(cache, span * SPAN + i) : nullptr;
     };
 #pragma unroll
     for (int n = 0; n < OCTETS; n++) {
@@ -40,6 +41,7 @@ __global__ void __launch_bounds__(DIM, 512 / DIM)
       return value ? value + 32 * warp() : nullptr;
     });
   };
+  if (STORED) await_previous();
   load(blockIdx.z);
   int within = 4 * threadIdx.x % DIM;
   Four query_weight = {}, key_weight = {};
@@ -49,7 +51,7 @@ __global__ void __launch_bounds__(DIM, 512 / DIM)
   Rope<PAIRS> rope(position, frequencies);
   await_previous();
 
-  auto part_of = [](int pass) { return min(4 * pass + int(threadIdx.x) / (DIM / 4), VALUE); };
+  auto part_of = [](int pass) { return min(4 * pass + int(threadIdx.x) / (DIM / 4), PARTS - 1); };
   Four raw[PASSES];
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
@@ -65,8 +67,8 @@ __global__ void __launch_bounds__(DIM, 512 / DIM)
                            part < KEY ? query_norm.epsilon : key_norm.epsilon);
       if (DIM > 128) __syncthreads();
     }
-    SPLIT ? rope.rotate_split(v, within) : rope.template rotate<DIM>(v.v, within);
-    if (4 * pass + threadIdx.x / (DIM / 4) > VALUE) continue;
+    rope.template rotate_head<DIM, SPLIT>(v, within);
+    if (4 * pass + threadIdx.x / (DIM / 4) >= PARTS) continue;
     uint2 result = ((uint2*)own[part])[within / 4] = part == VALUE ? raw[pass].fp16() : v.fp16();
     if (stores && part >= KEY) *(uint2*)((part == KEY ? new_key : new_value) + within) = result;
   }
@@ -83,13 +85,13 @@ __global__ void __launch_bounds__(DIM, 512 / DIM)
             high = HEADS > 8 ? piece(min(g + 8, HEADS - 1), c) : make_uint4(0, 0, 0, 0);
 #pragma unroll
       for (int n = 0; n < OCTETS; n++) {
-        if (8 * (warp() * OCTETS + n) + g == last) span_keys[n][c] = piece(KEY, c);
+        if (!STORED && 8 * (warp() * OCTETS + n) + g == last) span_keys[n][c] = piece(KEY, c);
         multiply(own_scores[n], low, high, span_keys[n][c]);
       }
     }
 #pragma unroll
     for (int n = 0; n < 8; n++)
-      if (8 * n + g == last) span_values.parts[n][0] = piece(VALUE, warp());
+      if (!STORED && 8 * n + g == last) span_values.parts[n][0] = piece(VALUE, warp());
     span_values.make_values();
 #pragma unroll
     for (int n = 0; n < OCTETS; n++)

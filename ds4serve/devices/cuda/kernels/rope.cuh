@@ -40,11 +40,20 @@ struct Rope {
       if (column < 2 * PAIRS) v[i] = v[i] * angle.y + other * (column < PAIRS ? -angle.x : angle.x);
     }
   }
+
+  template <int WIDTH, bool SPLIT>
+  DEVICE void rotate_head(Four& v, int column) const {
+    SPLIT ? rotate_split(v, column) : rotate<WIDTH>(v.v, column);
+  }
 };
 
 // No RoPE.
 template <>
 struct Rope<0> {
+  template <class... Ignored>
+  DEVICE Rope(Ignored...) {}
+  template <int WIDTH, bool SPLIT>
+  DEVICE void rotate_head(Four&, int) const {}
   template <int WIDTH, int DIRECTION = 1, int COUNT>
   DEVICE void rotate(float (&)[COUNT], int) const {}
 };
@@ -84,7 +93,7 @@ DEVICE Four hadamard(Four v) {
 // Rotates and rounds a row, of which each thread of whole warps holds the four numbers at `column`.
 template <int WIDTH, int ROUNDING, bool SPLIT = false, int PAIRS>
 DEVICE uint2 as_cached(Four v, int column, const Rope<PAIRS>& rope) {
-  SPLIT ? rope.rotate_split(v, column) : rope.template rotate<WIDTH>(v.v, column);
+  rope.template rotate_head<WIDTH, SPLIT>(v, column);
   if constexpr (ROUNDING == FP8) {
     Four rounded = round_block<16, 3, -6>(v, 448, 1e-4f);
     if (column < WIDTH - 2 * PAIRS) v = rounded;

@@ -64,12 +64,16 @@ class AttentionLaunches(Launches):
             else:
                 self._prefill_attention(op, (*inputs, finish), cache.heads, dim, cache.page_tokens)
             return
+        is_few = count <= (MOST_SPLIT_ROWS if rows.one_each else FEW_ROWS)
+        if is_few and op.chosen is None:
+            self._decode_attention(op)
+            return
         block_heads = _block_heads(group)
         seen, top_k = op.seen(rows.longest), 0 if op.chosen is None else op.chosen.shape[1]
         block_rows = 1 if rows.one_each or top_k or count <= MOST_LONE_ROWS else 16 // block_heads
         warps = 8 if block_rows * block_heads * dim <= 1024 else 4  # their results must fit in shared memory
         blocks, rounds = heads // block_heads, divide_up(seen, warps * SPAN)
-        spread = count <= (MOST_SPLIT_ROWS if rows.one_each else FEW_ROWS) and rounds > 1
+        spread = is_few and rounds > 1
         of_spans = self._take_partials(count, seen, heads, dim) if rows.one_each or spread else None
         depth = min(rounds, max(self._launch.driver.sms // (blocks * count), 2)) if spread else 1
         kernel = instance("attention", group, block_heads, block_rows, dim, cache.page_tokens, top_k, 0, warps, spread)
@@ -81,27 +85,19 @@ class AttentionLaunches(Launches):
             self._launch("attention", kernel, (heads, count), dim, of_spans, finish, op.out, rows)
 
     def fused_attention(self, fused: FusedAttention) -> None:
-        store, op, cache, rows = fused.store, fused.attention, fused.store.cache, fused.store.rows
-        dim, heads = cache.head_dim, op.queries.shape[1] // cache.head_dim
-        block_heads, of_spans = (
-            _block_heads(heads // cache.heads),
-            self._take_partials(rows.count, rows.longest, heads, dim),
-        )
-        blocks = heads // block_heads
+        self._decode_attention(fused.attention, fused.store)
+
+    def _decode_attention(self, op: Attention, store: RopeStore | None = None) -> None:
+        cache, rows, dim = op.cache, op.rows, op.cache.head_dim
+        heads = op.queries.shape[1] // dim
+        group, of_spans = heads // cache.heads, self._take_partials(rows.count, rows.longest, heads, dim)
+        blocks = heads // _block_heads(group)
         depth = min(of_spans.shape[1], divide_up(DECODE_THREADS * self._launch.driver.sms, dim * blocks * rows.count))
-        constants = (
-            heads // cache.heads,
-            block_heads,
-            dim,
-            len(store.frequencies),
-            cache.page_tokens,
-            store.split,
-            store.query_norm is not None,
-        )
-        inputs = (store.qkv, store.frequencies, _head_norm(store.query_norm), _head_norm(store.key_norm))
-        arguments = (*inputs, cache.keys, cache.values, of_spans, rows, float(op.scale))
-        kernel, grid = instance("decode_attention", *constants), (rows.count, blocks, depth)
-        self._launch("decode_attention", kernel, grid, dim, *arguments)
+        rope = (len(store.frequencies), store.split, store.query_norm is not None) if store else ()
+        kernel = instance("decode_attention", group, _block_heads(group), dim, cache.page_tokens, not store, *rope)
+        norms = map(_head_norm, (store.query_norm, store.key_norm) if store else (None, None))
+        inputs = (op.queries, store.frequencies if store else None, *norms, cache.keys, cache.values, of_spans, rows)
+        self._launch("decode_attention", kernel, (rows.count, blocks, depth), dim, *inputs, float(op.scale))
         kernel, finish = instance("merge_rounds", dim, 0, 0), (op.sinks, op.gates)
         self._launch("attention", kernel, (heads, rows.count), dim, of_spans, finish, op.out, rows)
 
