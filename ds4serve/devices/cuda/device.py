@@ -79,7 +79,7 @@ class CudaDevice:
             for number, count in enumerate(slots)
         ]
         short = [count < numbers.count(number) * layers[0].count for number, count in enumerate(slots)]
-        staging_bytes = FOOTPRINT.staged_bytes(layers, self._workload) if any(short) else 0
+        staging_bytes = FOOTPRINT.staging_slots_bytes(layers, self._workload) if any(short) else 0
         start = self._driver.allocate(staging_bytes)
 
         def place(source: fetch.ExpertSource, layer: ExpertTensors, number: int) -> LayerSlots:

@@ -39,12 +39,12 @@ class CudaFootprint:
         return packed_bytes(layer.parts)
 
     def staging_bytes(self, layers: Sequence[ExpertTensors], workload: Workload) -> int:
-        return self.staged_bytes(layers, workload) + self.prefetch_bytes(layers, workload)
+        return self.staging_slots_bytes(layers, workload) + self.prefetch_bytes(layers, workload)
 
     def prefetch_bytes(self, layers: Sequence[ExpertTensors], workload: Workload) -> int:
         return Prefetcher.nbytes(layers) if workload.prefetch else 0
 
-    def staged_bytes(self, layers: Sequence[ExpertTensors], workload: Workload) -> int:
+    def staging_slots_bytes(self, layers: Sequence[ExpertTensors], workload: Workload) -> int:
         """Room for all the experts that one step can choose in one layer."""
         pairs = max(workload.rows, workload.decode_rows) * workload.experts_used
         return min(layers[0].count, pairs) * max(map(self.slot_bytes, layers))

@@ -16,12 +16,15 @@ constexpr __host__ __device__ int row_bytes() {
     return COLUMNS / Block<TYPE>::numbers * Block<TYPE>::bytes;
 }
 
+// Reads from the file start at a line of 128 bytes, so this many come before the first that is wanted.
+DEVICE int lead_of(const byte* source) { return (unsigned long long)source % 128; }
+
 // Bytes of the file on their way into shared memory, which needs room for 256 more.
 struct FileRows {
   const byte* source;
   int bytes;
 
-  DEVICE int lead() const { return (unsigned long long)source % 128; }
+  DEVICE int lead() const { return lead_of(source); }
 
   DEVICE void start_copy(byte* stage) const {
     for (int at = 16 * threadIdx.x; at < lead() + bytes; at += 16 * blockDim.x)

@@ -33,20 +33,18 @@ struct Spare {
   static constexpr int down_start = up_start + room(decltype(One::up)::file_bytes);
   static constexpr int bytes = down_start + room(decltype(One::down)::file_bytes);
 
-  static DEVICE int lead(const byte* source) { return (unsigned long long)source % 128; }
-
   // Where the file has the 16 bytes at `offset`, or null if they are padding.
   static DEVICE const byte* source(const One& file, int offset) {
     auto in = [](auto& part, int at) {
-      return at < lead(part.source) + part.file_bytes ? part.source - lead(part.source) + at : nullptr;
+      return at < lead_of(part.source) + part.file_bytes ? part.source - lead_of(part.source) + at : nullptr;
     };
     if (offset < up_start) return in(file.gate, offset);
     return offset < down_start ? in(file.up, offset - up_start) : in(file.down, offset - down_start);
   }
 
   static DEVICE One copy(One one, const byte* spare) {
-    one.gate.source = spare + lead(one.gate.source), one.up.source = spare + up_start + lead(one.up.source);
-    one.down.source = spare + down_start + lead(one.down.source);
+    one.gate.source = spare + lead_of(one.gate.source), one.up.source = spare + up_start + lead_of(one.up.source);
+    one.down.source = spare + down_start + lead_of(one.down.source);
     return one;
   }
 
