@@ -11,7 +11,7 @@ EXPECTED = Path(__file__).with_name("expected.npz")
 COLUMNS = slice(None, None, 8)  # of the logits that are kept
 LENGTHS = (1, 42, 131)  # of prompts: the last two make the indexer prune, and the last fills DSpark's window
 # With these seeds, no router or indexer meets a tie or a near one. llama.cpp breaks ties in its own way, and rounding
-# to float16 flips near ones; either would make the logits jump.
+# to float16 flips near ones; either would make the logits jump. Exact ties are common, as the indexer's ReLU gives 0.
 _SEEDS = {"qwen35": (10, 1, 8), "flash-next": (10, 1, 8), "glm": (10, 6, 6), "dspark": (10, 1, 19)}
 # With weights in F32, llama.cpp rounds no activation.
 _SMALL = {"floats": QuantType.F32, "experts": 8, "expert_width": 64}
