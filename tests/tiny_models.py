@@ -83,6 +83,7 @@ GPT_OSS = GptOss(
 # The delta rule with a dense FFN, MLA that prunes from position 35 on, and the delta rule. Heads have their real sizes.
 GLM = Glm5(
     name="tiny-glm",
+    small_type=None,
     attention_interval=2,
     dense_layers=1,
     dense_width=96,

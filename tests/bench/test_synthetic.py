@@ -50,7 +50,8 @@ def test_gpt_oss_is_as_large_as_the_published_files(shape, tensors, published_gb
 
 def test_glm_is_as_large_as_the_published_q2_k_s_file():
     sizes = sizes_of("glm-5.3-flash")
-    assert len(sizes) == 1383 and sum(sizes.values()) == pytest.approx(110.0e9, rel=0.01)
+    padded_bytes = sum(-(-size // 32) * 32 for size in sizes.values())
+    assert (len(sizes), padded_bytes) == (1383, 110_017_836_032)  # the second shard, without its header
 
 
 def test_with_fewer_layers_flash_nexts_table_shrinks_and_its_attention_stays_sparse():

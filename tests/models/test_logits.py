@@ -79,3 +79,10 @@ def test_glm_gives_the_same_logits_in_ds4s_dialect(backend, tiny_glm, tmp_path):
     """That stores logarithms of the delta rule's rates, so their last bits may differ."""
     other = tiny_models.write_glm(tmp_path / "ds4.gguf", dialect="ds4")
     assert np.abs(logits_of(backend, other, SHORT[:12]) - logits_of(backend, tiny_glm, SHORT[:12])).max() < 0.02
+
+
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if each.values != ("reference",)])
+def test_glm_may_mix_types_in_one_matmul_as_its_published_files_do(backend, tmp_path):
+    mixed = tiny_models.write_glm(tmp_path / "mixed.gguf", small_type=QuantType.BF16, experts=4)
+    expected = logits_of("reference", mixed, SHORT[:12])
+    assert np.abs(logits_of(backend, mixed, SHORT[:12]) - expected).max() < 0.05

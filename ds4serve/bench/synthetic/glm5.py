@@ -35,6 +35,7 @@ class Glm5(Transformer):
     vocab_size: int = 154880
     context: int = 1 << 20
     matrix_type: QuantType = QuantType.Q8_0
+    small_type: QuantType | None = QuantType.BF16  # of the gates, MLA's maps and the indexer; None is `matrix_type`
     expert_types: tuple[tuple[QuantType, QuantType], ...] = ((QuantType.Q2_K, QuantType.Q2_K),)
     medium: bool = False
     attention_interval: int = 4  # the last of so many layers has MLA, and the others the delta rule
@@ -134,9 +135,9 @@ class Glm5(Transformer):
             yield block.matrix(f"attn_{part}", inner, self.width)
             yield block.matrix(f"ssm_conv1d_{part}", 1, inner, 1, _TAPS, kind=QuantType.F32)
         for name in "fg":
-            yield block.matrix(f"ssm_{name}_a", _DELTA_DIM, self.width)
-            yield block.matrix(f"ssm_{name}_b", inner, _DELTA_DIM)
-        yield block.matrix("ssm_beta", self.heads, self.width)
+            yield block.matrix(f"ssm_{name}_a", _DELTA_DIM, self.width, kind=self.small_type)
+            yield block.matrix(f"ssm_{name}_b", inner, _DELTA_DIM, kind=self.small_type)
+        yield block.matrix("ssm_beta", self.heads, self.width, kind=self.small_type)
         # Some channels forget at once, and some in a thousand tokens.
         yield block.vector("ssm_a", self.heads, -1.5, 0.2)
         yield block.vector("ssm_dt.bias", inner, -3, 1.5)
@@ -148,13 +149,13 @@ class Glm5(Transformer):
         yield block.matrix("attn_q_a", self.query_rank, self.width)
         yield block.norm("attn_q_a_norm", self.query_rank)
         yield block.matrix("attn_q_b", inner, self.query_rank, gain=score_gain)
-        yield block.matrix("attn_kv_a_mqa", _LATENT_DIM, self.width)
+        yield block.matrix("attn_kv_a_mqa", _LATENT_DIM, self.width, kind=self.small_type)
         yield block.norm("attn_kv_a_norm", _LATENT_DIM)
-        yield block.matrix("attn_k_b", self.heads, _LATENT_DIM, self.head_dim)
-        yield block.matrix("attn_v_b", self.heads, self.head_dim, _LATENT_DIM)
+        yield block.matrix("attn_k_b", self.heads, _LATENT_DIM, self.head_dim, kind=self.small_type)
+        yield block.matrix("attn_v_b", self.heads, self.head_dim, _LATENT_DIM, kind=self.small_type)
         yield block.matrix("attn_output", self.width, inner, gain=output_gain)
-        yield block.matrix("indexer.attn_q_b", self.indexer_heads * _INDEXER_DIM, self.query_rank)
-        yield block.matrix("indexer.attn_k", _INDEXER_DIM, self.width)
+        yield block.matrix("indexer.attn_q_b", self.indexer_heads * _INDEXER_DIM, self.query_rank, kind=self.small_type)
+        yield block.matrix("indexer.attn_k", _INDEXER_DIM, self.width, kind=self.small_type)
         yield block.norm("indexer.k_norm", _INDEXER_DIM)
         yield block.vector("indexer.k_norm.bias", _INDEXER_DIM, 0, 0.2)
         yield block.matrix("indexer.proj", self.indexer_heads, self.width, kind=QuantType.F32)
