@@ -37,6 +37,11 @@ DRAFTERS: dict[str, tuple[Callable[[ModelFile, ModelFile], HeaderReader], Callab
     "qwen35moe": (mtp_header, qwen35_mtp),
     "qwen4exp": (mtp_header, flash_next_mtp),
 }
+# For files that are published as, or beside, a model that we do run.
+_ADVICE = {
+    "clip": "that is only a vision encoder, and we serve only text; name the language model that it belongs to",
+    "glm5next": "we read GLM 5.3 Flash only as 'glm5-next', so take a file like those of ggml-org/GLM-5.3-Flash-GGUF",
+}
 
 
 class Architecture:
@@ -47,8 +52,8 @@ class Architecture:
         if is_only_a_drafter(file):
             raise UserError(f"{file.path} is only a drafter; name its model, and give this file with --draft")
         if file.architecture not in FAMILIES:
-            supported = ", ".join(FAMILIES)
-            raise UserError(f"{file.path} is a {file.architecture!r} model; supported architectures: {supported}")
+            advice = _ADVICE.get(file.architecture, f"supported architectures: {', '.join(FAMILIES)}")
+            raise UserError(f"{file.path} is a {file.architecture!r} model; {advice}")
         self._keys, dry = HeaderReader(file), DryMemory()
         self._family, self.page_tokens = FAMILIES[file.architecture]
         self.context = self._keys.integer("context_length", most=2**31 - 1)  # that the model was trained for

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ds4serve.errors import UserError
-from ds4serve.models.architectures import Architecture
+from ds4serve.models.architectures import FAMILIES, Architecture
 from ds4serve.models.blocks.compressed_attention import frequencies
 from ds4serve.models.header import HeaderReader
 from ds4serve.weights.file import ModelFile
@@ -16,13 +16,11 @@ from tests.tiny_models import write_mixtral, write_qwen3
 
 
 @pytest.fixture(scope="module")
-def files(tiny_granite, tiny_deepseek4, tiny_gpt_oss, tiny_glm, tmp_path_factory):
+def files(tiny_granite, tiny_deepseek4, tiny_gpt_oss, tiny_glm, tiny_qwen35, tiny_flash_next, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     qwen3, mixtral = write_qwen3(folder / "q.gguf", layers=3, metadata=YARN), write_mixtral(folder / "m.gguf", layers=3)
-    return {
-        file.architecture: file
-        for file in map(ModelFile.open, (tiny_granite, qwen3, mixtral, tiny_deepseek4, tiny_gpt_oss, tiny_glm))
-    }
+    paths = tiny_granite, qwen3, mixtral, tiny_deepseek4, tiny_gpt_oss, tiny_glm, tiny_qwen35, tiny_flash_next
+    return {file.architecture: file for file in map(ModelFile.open, paths)}
 
 
 every_architecture = pytest.mark.parametrize("name", ["granitemoe", "qwen3moe", "llama", "deepseek4"])
@@ -47,6 +45,12 @@ def test_an_unknown_architecture_is_told_the_known_ones(files):
     file = files["granitemoe"]
     message = refusal(replace(file, metadata={**file.metadata, "general.architecture": "mamba"}))
     assert all(name in message for name in ("mamba", "granitemoe", "deepseek4"))
+
+
+@pytest.mark.parametrize(("name", "advice"), [("clip", "name the language model"), ("glm5next", "ggml-org/GLM")])
+def test_a_file_that_is_easily_mistaken_for_a_supported_one_is_told_which_to_take(files, name, advice):
+    file = files["glm5-next"]
+    assert advice in refusal(replace(file, metadata={**file.metadata, "general.architecture": name}))
 
 
 def test_one_error_lists_every_missing_key(files):
@@ -138,7 +142,7 @@ def test_draft_layers_and_vision_are_skipped_and_named(files, name, counted):
     assert architecture.notes == ["Skipped tensors: 2 of draft layers", "Skipped tensors: 1 of vision"]
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen3moe", "llama", "deepseek4", "gpt-oss", "glm5-next"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_no_value_of_any_key_gives_a_traceback(files, name):
     keys = [key.removeprefix(f"{name}.") for key in files[name].metadata if key.startswith(f"{name}.")]
     for key in keys:
