@@ -70,7 +70,7 @@ using Stacks = char[1024][16 << 10];
 static __align__(16) Stacks all_stacks[MOST_SIDE_BY_SIDE];
 PER_BLOCK __align__(128) unsigned char shared[227 << 10];
 PER_BLOCK Fiber fibers[1024];
-PER_BLOCK Barrier block, warps[32];
+PER_BLOCK Barrier block, warps[32], named[16];
 PER_BLOCK void* scheduler;
 static void (*body)();
 static unsigned shared_bytes;
@@ -103,6 +103,7 @@ static void run_thread() {
 // False if the threads wait for each other forever.
 static bool run_block(Stacks& stacks) {
   block = {0, (int)blockDim.x, 0};
+  for (Barrier& barrier : named) barrier = {};
   for (unsigned i = 0; i < blockDim.x; i++) {
     warps[i / 32] = {0, int(i % 32 + 1), 0};
     void** top = (void**)(stacks[i] + sizeof stacks[i] - i % 32 * 64);
@@ -229,8 +230,8 @@ inline int __syncthreads_or(int own) {
 }
 
 template <class T>
-T __shfl_sync(unsigned, T value, int lane) {
-  return emulator::exchange(value)[lane % 32];
+T __shfl_sync(unsigned, T value, int lane, int width = 32) {
+  return emulator::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
 }
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int bits) {
@@ -363,6 +364,11 @@ void start_mmas(float (&c)[COUNT][4], unsigned a0, unsigned a1, unsigned a2, uns
   }
 }
 
+template <int COLUMNS>
+void start_wide_mmas(float (&c)[16][4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b) {
+  start_mmas((float (&)[COLUMNS / 8][4])c, a0, a1, a2, a3, b);
+}
+
 inline void start_narrow_mmas(float (&c)[4][4], unsigned a, unsigned b, int adds) {
   auto own = [&](int i) {
     return swizzled_pair(a, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8,
@@ -375,6 +381,19 @@ template <int BYTES>
 void copy_or_clear(unsigned shared, const void* global, bool copies) {
   for (int i = 0; i < BYTES; i++) emulator::shared[shared + i] = copies ? ((const unsigned char*)global)[i] : 0;
 }
+
+template <int THREADS>
+void arrive(int number) {
+  emulator::exchange(0);  // a warp arrives as one
+  emulator::Barrier& barrier = emulator::named[number];
+  barrier.members = THREADS, barrier.arrived++, barrier.open_if_full();
+}
+template <int THREADS>
+void arrive_and_wait(int number) {
+  emulator::named[number].members = THREADS, emulator::wait(emulator::named[number]);
+}
+template <int COUNT>
+void set_registers() {}
 
 inline void open_mmas() {}
 inline void commit_mmas() {}

@@ -5,18 +5,25 @@
 constexpr int SQUARES = 31;
 
 // Writes the last block's output back into the streams, and starts the mixer's matmul.
-template <int WIDTH, int OUTPUTS>
+template <int WIDTH, int OUTPUTS, int ROWS>
 __global__ void __launch_bounds__(256, 2) hyper_write(View<float> streams, View<float> block, View<float> mix,
                                                       View<float> weights, View<float> sums, int rows) {
   int column = 128 * blockIdx.x + 4 * lane();
-  bool inside = column < WIDTH;
+  bool inside = WIDTH % 128 == 0 || column < WIDTH;
   let_next_start();
-  ChunkDots<divide_up(OUTPUTS, 8)> dots(0, OUTPUTS, [&](int output, int stream) {
+  ChunkDots<divide_up(OUTPUTS, 8), ROWS> dots(0, OUTPUTS, [&](int output, int stream) {
     return inside ? four_once(weights[output] + stream * WIDTH + column) : Four{};
   });
   await_previous();
   auto sums_of = [&](int row) { return sums[row] + 32 * blockIdx.x; };
   auto load = [&](int row, Four(&x)[4]) {
+    // The warp waits for these loads at once, so it asks L2 for those of its next turn.
+    if (int later = __shfl_sync(ALL_LANES, row, 0) + 8 * gridDim.y; ROWS > 1 && later < rows) {
+      int first = 128 * blockIdx.x, bytes = 4 * min(128, WIDTH - first);
+#pragma unroll
+      for (int j = 0; j < 4; j++) prefetch(streams[later] + j * WIDTH + first, bytes);
+      if (block) prefetch(block[later] + first, bytes);
+    }
     Four old[4];
 #pragma unroll
     for (int j = 0; j < 4; j++) x[j] = old[j] = inside ? four(streams[row] + j * WIDTH + column) : Four{};

@@ -118,16 +118,20 @@ struct LookUp {
 
     if (guess && expert == 0) stop_prefetch();
 
-    if (count > 0) {
-      int jobs = divide_up(count, job_size);
-      bool apart = miss && misses.sizes;
-      int first_job = atomicAdd(&sizes[apart][0], jobs), first = atomicAdd(&sizes[apart][1], count);
-      Job* list = apart ? misses.jobs.data : hits.jobs.data;
-      for (int j = 0; j < jobs; j++)
-        list[first_job + j] = {addresses[expert], first + j * job_size, min(job_size, count - j * job_size)};
-      places[expert] = (apart ? misses.pairs.data : hits.pairs.data) + first;
+    // An expert's jobs are about equal. The longest come first, so that a GEMM's last blocks end close together.
+    int jobs = divide_up(count, job_size), size = job_size;
+    if (job_size > 16 && count > 0) size = 16 * divide_up(count, 16 * jobs);
+    for (int listed = job_size; listed > 0; listed -= 16) {
+      if (count > 0 && size == listed) {
+        bool apart = miss && misses.sizes;
+        int first_job = atomicAdd(&sizes[apart][0], jobs), first = atomicAdd(&sizes[apart][1], count);
+        Job* list = apart ? misses.jobs.data : hits.jobs.data;
+        for (int j = 0; j < jobs; j++)
+          list[first_job + j] = {addresses[expert], first + j * size, min(size, count - j * size)};
+        places[expert] = (apart ? misses.pairs.data : hits.pairs.data) + first;
+      }
+      __syncthreads();
     }
-    __syncthreads();
     each_pair([&](int pair, int choice) { places[choice][atomicAdd(&uses[choice], -1) - 1] = pair; });
     if (threadIdx.x > 0) return;
     *(uint4*)hits.sizes.data = make_uint4(sizes[0][0], sizes[0][1], sizes[1][0] ? fetch_blocks : 0, 0);

@@ -307,14 +307,13 @@ __global__ void __launch_bounds__(256, 1) gemm(P p) {
         total = P::routed ? sum : total + sum;
       }
     }
-#pragma unroll
-    for (int i = 0; i < OCTETS * TILES; i++)
-      p.store(job, group, first_tile + i % TILES, i / TILES * 8, totals[i % TILES][i / TILES]);
+    p.template store_job<OCTETS>(job, group, first_tile, totals);
   };
   // Many experts have few tokens, so their loops are compiled for fewer too.
   if constexpr (P::routed) {
     if (job.count <= 16) return run(Constant<2>{});
     if (job.count <= 32) return run(Constant<4>{});
+    if (job.count <= 48) return run(Constant<6>{});
   }
   run(Constant<8>{});
 }

@@ -9,7 +9,14 @@ constexpr int PANEL = 64 * 128;  // the bytes of one with 64 lines
 DEVICE unsigned panels_start(int taken = 0) { return shared_address(dynamic_shared()) + taken + 1023 & ~1023; }
 
 // Bytes from the first panel to a number.
-template <int LINES = 64>
 DEVICE unsigned in_panels(int line, int column) {
-  return column / 64 * LINES * 128 + line * 128 + (2 * column % 128 ^ line % 8 * 16);
+  return column / 64 * PANEL + line * 128 + (2 * column % 128 ^ line % 8 * 16);
+}
+
+// Weights for `start_mmas`, which would have to run one at a time if they read registers that were just LOADED.
+template <bool LOADED>
+DEVICE uint4 for_wgmma(uint4 pairs) {
+  auto ready = [](unsigned& pair) { hold(pair = LOADED ? pair_multiply(pair, 0x3c003c00) : pair); };
+  ready(pairs.x), ready(pairs.y), ready(pairs.z), ready(pairs.w);
+  return pairs;
 }

@@ -129,6 +129,28 @@ DEVICE void start_narrow_mmas(float (&c)[4][4], unsigned a, unsigned b, int adds
       : FOUR(0), FOUR(1), FOUR(2), FOUR(3)
       : "l"(LAYOUT | a), "l"(LAYOUT | b), "r"(adds));
 }
+
+// `start_mmas` for the first COLUMNS of 128 columns, a multiple of 16 from 32 on. The rest of c takes no part.
+template <int COLUMNS>
+DEVICE void start_wide_mmas(float (&c)[16][4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b) {
+  constexpr unsigned long long LAYOUT = 1ull << 62 | 1024ull / 16 << 32 | 1 << 16;
+#define SUMS_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_48 SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define SUMS_64 SUMS_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_80 SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define SUMS_96 SUMS_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define SUMS_112 SUMS_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define SUMS_128 SUMS_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define START(N)                                                                                                       \
+  if constexpr (COLUMNS == N)                                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" SUMS_##N                                   \
+                 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"                                                              \
+                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7), FOUR(8), FOUR(9), FOUR(10), \
+                   FOUR(11), FOUR(12), FOUR(13), FOUR(14), FOUR(15)                                                    \
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(LAYOUT | b));
+  START(32) START(48) START(64) START(80) START(96) START(112) START(128)
+}
+#undef START
 #undef FOUR
 
 DEVICE void open_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -155,6 +177,25 @@ DEVICE void copy_or_clear(unsigned shared, const void* global, bool copies) {
   else
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(16 * copies)
                  : "memory");
+}
+
+// One of a block's 16 barriers, which opens once THREADS have come. Those that only `arrive` go on at once.
+template <int THREADS>
+DEVICE void arrive(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+template <int THREADS>
+DEVICE void arrive_and_wait(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+// Four adjacent warps trade registers with the others of their block, so that each thread has COUNT.
+template <int COUNT>
+DEVICE void set_registers() {
+  if constexpr (COUNT < 128)
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 // Lets those mmas see what the thread has copied to shared memory.

@@ -91,4 +91,52 @@ struct Shape {
       }
     }
   }
+
+  // The same for all OCTETS of a GEMM's job, and adjacent tiles. Where it can, it loads for many tokens before it
+  // stores for any, since the compiler would not move a load past a store.
+  template <int OCTETS, int TILES, int ROOM>
+  DEVICE void store_job(const Job& job, int group, int first_tile, const float (&sums)[TILES][ROOM][4]) const {
+    int row = 16 * first_tile + lane() / 4 * 2, column = first_column + group * ROWS + row;
+    if (!routed && (BIASED || ROWS % 2 || first_column % 2 || ((long long)out.data | out.stride) % 8)) {
+#pragma unroll
+      for (int i = 0; i < TILES * OCTETS; i++)
+        store(job, group, first_tile + i % TILES, i / TILES * 8, sums[i % TILES][i / TILES]);
+      return;
+    }
+    constexpr int AT_ONCE = OCTETS % 4 ? 4 : 16 / TILES;  // of the lane's tokens
+    int own = lane() % 4 * 2, own_count = job.count - own, pairs[divide_up(OCTETS, 4)];
+#pragma unroll
+    for (int i = 0; i < OCTETS; i += 4) pairs[i / 4] = token(job, min(8 * i + lane(), job.count - 1));
+    auto index = [](int i) { return i / 2 * 8 + i % 2; };
+    auto exists = [&](int i, int t) { return index(i) < own_count && (ROWS % 256 == 0 || row + 16 * t < ROWS); };
+#pragma unroll
+    for (int first = 0; first < 2 * OCTETS; first += AT_ONCE) {
+      byte* targets[AT_ONCE];
+      float2 results[AT_ONCE][TILES];
+#pragma unroll
+      for (int k = 0; k < AT_ONCE * TILES; k++) {
+        int at = k / TILES, i = first + at, t = k % TILES;
+        if (t == 0) {
+          unsigned token =
+              routed ? __shfl_sync(0xffffffff, pairs[i / 8], own + index(i) % 32) : job.first + own + index(i);
+          targets[at] = out.data + (unsigned long long)token * unsigned(out.stride);
+        }
+        float2& result = results[at][t] = make_float2(sums[t][i / 2][i % 2], sums[t][i / 2][i % 2 + 2]);
+        if (!routed) result.x *= scale, result.y *= scale;
+        if (STORE == ADD && exists(i, t)) {
+          float2 old = *(float2*)((float*)targets[at] + column + 16 * t);
+          result.x += old.x, result.y += old.y;
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < AT_ONCE * TILES; k++) {
+        int at = k / TILES, t = k % TILES;
+        if (!exists(first + at, t)) continue;
+        if constexpr (STORE == OPERAND)
+          *(unsigned*)operand_at((half*)targets[at], column + 16 * t) = make_pair(results[at][t].x, results[at][t].y);
+        else
+          *(float2*)((float*)targets[at] + column + 16 * t) = results[at][t];
+      }
+    }
+  }
 };

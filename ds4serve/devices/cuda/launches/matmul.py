@@ -1,4 +1,4 @@
-"""Choosing and launching the kernels of `matmul.cu` and `hopper.cu`."""
+"""Choosing and launching the kernels of `matmul.cu`, `hopper.cu` and `hopper_experts.cu`."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +17,8 @@ MOST_GEMV_ROWS = 192
 GEMV_JOB, GEMM_JOB, WGMMA_JOB = 8, 64, 128  # tokens
 GEMM_RING_BYTES = 3 * GEMM_JOB * 320
 WGMMA_RING_BYTES = 4 * WGMMA_JOB * 256 + 1024  # with room to align it
+MOST_PAIRED_BYTES = 176  # of 256 weights. A warp of `expert_wgmma` has no registers for two tiles of larger ones
+MOST_BLOCK_STEPS, FEWEST_WAVES = 64, 7  # of `expert_wgmma`, whose blocks take several items within these limits
 CROWDED_TILES = 16  # of experts, for each SM: more than it has warps
 MOST_ROUNDS, FEWEST_ROLLING_BYTES = 8, 12e6  # of `RollingGemv`. With more rounds, blocks soon fall out of step anyway
 MOST_SPAN_BYTES = 550  # of a row's span, which `RollingGemv` keeps in registers
@@ -62,9 +64,11 @@ def tiling_of(
     shape = instance("Shape", run.type, run.rows // groups, run.columns, groups, span, fan, store, biased)
     tiles, codebook_bytes = divide_up(run.rows // groups, TILE), CODEBOOK_BYTES.get(run.type, 0)
     if job_size == WGMMA_JOB:
-        per_warp = 2 if fan and PACKED_BYTES[run.type] < 100 else 1  # spans, or larger weights, need the registers
-        blocks = groups * divide_up(tiles, 8 * per_warp)
-        return Tiling("hopper", instance("gemm_wgmma", shape, per_warp), blocks, 256, codebook_bytes + WGMMA_RING_BYTES)
+        shared_bytes, per_warp = codebook_bytes + WGMMA_RING_BYTES, 1 + (PACKED_BYTES[run.type] <= MOST_PAIRED_BYTES)
+        if not fan:
+            return Tiling("hopper", instance("gemm_wgmma", shape), groups * divide_up(tiles, 8), 256, shared_bytes)
+        kernel = instance("expert_wgmma", shape, per_warp)
+        return Tiling("hopper_experts", kernel, divide_up(tiles, 8 * per_warp), 384, shared_bytes)
     if job_size == GEMM_JOB:
         per_warp = 1 if run.type == QuantType.F16 else 2  # fp16 takes too many registers for two
         blocks = groups * divide_up(tiles, 8 * per_warp)
@@ -148,10 +152,17 @@ class MatmulLauncher:
         """out[pair] = the pair's expert times x[pair // fan], for the batch's pairs. Misses are mostly `few`."""
         crowded = most_jobs * divide_up(run.rows, TILE) > CROWDED_TILES * self._launch.driver.sms
         tiling = tiling_of(run, 1, fan, "SET", job_size, crowded and not few)
-        blocks = most_jobs * tiling.blocks_per_job
+        sms, items = self._launch.driver.sms, most_jobs * tiling.blocks_per_job
+        shape = self._shape(0, run, x, out, batch, 1.0)
         if job_size == GEMV_JOB:  # its blocks loop over the jobs, so no more are needed than run at once
-            blocks = min(blocks, self._launch.driver.sms)
-        self._run(tiling, blocks, self._shape(0, run, x, out, batch, 1.0))
+            self._run(tiling, min(items, sms), shape)
+        elif job_size == GEMM_JOB:
+            self._run(tiling, items, shape)
+        elif few:  # so do these, since even a block without a job takes an SM for a while
+            self._run(tiling, min(items, 4 * sms), shape, 1)
+        else:
+            in_a_row = max(min(MOST_BLOCK_STEPS * STEP // run.columns, items // (FEWEST_WAVES * sms)), 1)
+            self._run(tiling, divide_up(items, in_a_row), shape, in_a_row)
 
     def of_row(
         self, run: RowRun, batch: Batch, x: Buffer, out: Buffer, swiglu: tuple[str, Argument] | None = None
@@ -162,7 +173,7 @@ class MatmulLauncher:
         warps = min(max(warps, 4, divide_up(run.columns, 1024)), 16)
         ahead = 1 << max(round(log2(AHEAD_BYTES / PACKED_BYTES[run.type] * 2)), 0)
         if swiglu:  # its registers must fit beside those of the kernel before it
-            ahead = 2 if PACKED_BYTES[run.type] <= 256 and warps <= 12 else 1
+            ahead = 2 if warps <= (12 if PACKED_BYTES[run.type] <= 256 else 4) else 1
         ahead = min(ahead, divide_up(steps, 2))
         shape, own = instance("Shape", run.type, run.rows, run.columns, 1, steps, 1, "SET"), swiglu or ()
         kernel = instance("swiglu_and_down" if swiglu else "gate_and_up", shape, warps, ahead, *own[:1])
@@ -195,5 +206,7 @@ class MatmulLauncher:
         weights = Buffer(base + run.offset, (1,), np.dtype(np.uint8), 1)
         return weights, self._codebook, x, out, bias, batch or NO_BATCH, len(x), run.first_row, float(scale)
 
-    def _run(self, tiling: Tiling, blocks: int, shape: Argument) -> None:
-        self._launch(tiling.file, tiling.kernel, (blocks,), tiling.threads, shape, shared_bytes=tiling.shared_bytes)
+    def _run(self, tiling: Tiling, blocks: int, *arguments: Argument) -> None:
+        self._launch(
+            tiling.file, tiling.kernel, (blocks,), tiling.threads, *arguments, shared_bytes=tiling.shared_bytes
+        )

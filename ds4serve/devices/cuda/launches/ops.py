@@ -71,7 +71,7 @@ class OpLaunches(AttentionLaunches, DeltaLaunches, StreamLaunches):
         (rows, width), mixer, outputs = op.out.shape, op.mixer, len(op.mixer.weights)
         sums = self._scratch.take(rows, divide_up(width, 128), 32)
         grid = (sums.shape[1], self._launch.row_blocks(rows, sums.shape[1]))
-        kernel = instance("hyper_write", width, outputs)
+        kernel = instance("hyper_write", width, outputs, 1 if rows == 1 else 4)
         self._launch("hyper", kernel, grid, 256, op.streams, op.block, op.mix, mixer.weights, sums, rows)
         threads = threads_for_row(width, most=512)
         kernel, grid = instance("hyper_read", width, outputs, threads), (rows, 2 if outputs > 4 else 1)

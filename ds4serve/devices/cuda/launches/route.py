@@ -26,10 +26,12 @@ class RouterLaunches:
         self.choice: Argument = (*views, op.rows, float(router.scale))  # the struct of `choose.cuh`
 
     def dots(self) -> None:
-        router, rows, parts = self._op.router, len(self._op.x), divide_up(self._outputs, 32)
+        router, rows = self._op.router, len(self._op.x)
+        per_warp = 4 if rows == 1 else 2 if rows <= 8 else 4 if rows <= 16 else 8  # outputs; the fastest on an H200
+        parts, at_once = divide_up(self._outputs, 8 * per_warp), 1 if rows == 1 else 4
         grid = (self._chunks, self._launch.row_blocks(rows, self._chunks * parts), parts)
         arguments = (self._op.x, router.weights, router.shared_gate, self._sums, rows)
-        self._launch("route", instance("route_dots", *self._shape), grid, 256, *arguments)
+        self._launch("route", instance("route_dots", *self._shape, per_warp, at_once), grid, 256, *arguments)
 
     def norm_and_dots(self, norm: Norm) -> None:
         """For one row, which `norm` gives."""
