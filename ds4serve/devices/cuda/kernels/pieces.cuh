@@ -53,7 +53,8 @@ struct Tensor {
   DEVICE void pack(int index, const byte* rows) const {
     int first = index * piece_rows;
     for (int i = threadIdx.x; i < S::count * 2 * piece_rows; i += blockDim.x) {
-      int t = i % 4, row = i / 4 % (piece_rows / 2) * 2, step = i / (2 * piece_rows), group = 4 * step + t;
+      // Adjacent lanes take adjacent groups. Rows are mostly a multiple of 64 bytes apart, and would meet in a bank.
+      int group = i % (4 * S::count), row = i / (4 * S::count) * 2, step = group / 4, t = group % 4;
       typename S::Row packed[2] = {};
 #pragma unroll
       for (int r = 0; r < 2; r++)
