@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 
 from ds4serve.devices.cuda.driver.compiler import HOPPER, KERNELS, compile_kernel
+from ds4serve.devices.cuda.driver.interface import Launch
 from ds4serve.engine.plan.host_ram import HostRam
 from ds4serve.engine.program import StepSize
 from ds4serve.errors import DeviceError
@@ -31,6 +32,7 @@ def launches(tmp_path_factory):
     pinned |= launches_of(folder, "qwen3.8-flash-next", layers=4, drafts=True)
     pinned |= launches_of(folder, "gpt-oss-20b", layers=2) | launches_of(folder, "glm-5.3-flash", layers=4)
     pinned |= launches_of(folder, "granite", layers=2, decode_only=True, batched_session=1)
+    pinned["transfer", "transfer<256>"] = Launch((1,), 256, 0, [])  # which the real driver launches by itself
     short_of_ram = HostRam(free_bytes=256 << 20)  # so the embedding stays on disk too
     return pinned | launches_of(folder, "granite", layers=2, hopper=False, ram=short_of_ram, host_cache="0")
 

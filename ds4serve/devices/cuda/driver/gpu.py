@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ from ds4serve.devices.device import Bandwidths
 from ds4serve.errors import DeviceError, UserError
 
 SLAB_BYTES = 128 << 20  # smaller buffers share slabs, since CUDA rounds each allocation up to 2 MiB
+MOST_KERNEL_TRANSFER_BYTES = 256 << 10
 SHARED_PERCENT = 70  # kernels overlap only if all use the same split of L1 and shared memory
 CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 OUT_OF_MEMORY = 2  # in both the runtime and the driver
@@ -144,7 +146,7 @@ class Gpu:
     def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
         transfer = self._transfers.take(data.size)
         transfer.data[: data.size] = data
-        self._copy(transfer.address, buffer.row_bytes, buffer.address, buffer.stride, buffer)
+        self._transfer(transfer.address, buffer.row_bytes, buffer.address, buffer.stride, buffer)
         transfer.done.record(self._main)
         self._transfers.give_back_when_done(transfer)
 
@@ -152,7 +154,7 @@ class Gpu:
     def download(self, buffer: Buffer) -> Callable[[], NDArray[np.uint8]]:
         nbytes = len(buffer) * buffer.row_bytes
         transfer = self._transfers.take(nbytes)
-        self._copy(buffer.address, buffer.stride, transfer.address, buffer.row_bytes, buffer)
+        self._transfer(buffer.address, buffer.stride, transfer.address, buffer.row_bytes, buffer)
         transfer.done.record(self._main)
 
         @reporting
@@ -263,6 +265,17 @@ class Gpu:
         runtime.memsetAsync(address, 0, nbytes, self._main.ptr)
         self._follows_kernel = False
         return address
+
+    def _transfer(self, source: int, source_stride: int, target: int, target_stride: int, shape: Buffer) -> None:
+        """A copy between VRAM and pinned RAM. `transfer.cu` says why a small one is a kernel."""
+        nbytes, is_contiguous = len(shape) * shape.row_bytes, len(shape) == 1 or source_stride == target_stride
+        if not (is_contiguous and 0 < nbytes <= MOST_KERNEL_TRANSFER_BYTES and (source | target | nbytes) % 4 == 0):
+            self._copy(source, source_stride, target, target_stride, shape)
+            return
+        parameters = [struct.pack("Q", source), struct.pack("Q", target), struct.pack("i", nbytes // 4)]
+        self._follows_kernel = False
+        self.launch("transfer", "transfer<256>", Launch((-(-nbytes // 1024),), 256, 0, parameters))
+        self._follows_kernel = False
 
     def _copy(self, source: int, source_stride: int, target: int, target_stride: int, shape: Buffer) -> None:
         rows, width, kind, stream = len(shape), shape.row_bytes, runtime.memcpyDefault, self._main.ptr
