@@ -81,9 +81,10 @@ class Kernel:
         self._module = cupy.cuda.Module()
         self._module.load(compiled.cubin)
         self.function = cu.CUfunction(self._module.get_function(compiled.symbol).ptr)
+        shared_percent = 100 if launch.alone else SHARED_PERCENT
         for attribute, value in (
             (cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes),
-            (cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, SHARED_PERCENT),
+            (cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, shared_percent),
         ):
             check(cu.cuFuncSetAttribute(self.function, attribute, value)[0], instance)
         sizes = [len(parameter) for parameter in launch.parameters]

@@ -17,6 +17,7 @@ class Launch:
     threads: int
     shared_bytes: int
     parameters: list[bytes]
+    alone: bool = False  # it needn't overlap with other kernels, so its blocks get all of an SM's shared memory
 
 
 class Driver(Protocol):

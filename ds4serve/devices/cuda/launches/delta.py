@@ -6,7 +6,7 @@ from ds4serve.devices.cuda.launches.base import Launches
 from ds4serve.devices.cuda.launches.launcher import instance
 from ds4serve.devices.ops.delta import CHUNK, DELTA_DIM, DeltaRule
 
-PREPARED_ROWS = 129  # from here on, a kernel of its own prepares the whole chunks
+PREPARED_ROWS = 49  # from here on, a kernel of its own prepares the whole chunks
 SCAN_BLOCKS = 32  # for each head, so that several sequences can run side by side
 
 # The sizes of the kernels' structs: with a decay for each head, and for each channel.
@@ -25,5 +25,5 @@ class DeltaLaunches(Launches):
         p = (*inputs, layer.state, layer.recent, op.out, chunks, rows, rows.saves, *scalars)
         blocks = {"delta_prepare": count // CHUNK, "delta_scan": SCAN_BLOCKS} if prepared else {"delta_step": count}
         for kernel, of_head in blocks.items():
-            shared = SHARED_BYTES[kernel][per_channel]
-            self._launch("delta", instance(kernel, shape), (heads, of_head), 256, p, shared_bytes=shared)
+            shared, alone = SHARED_BYTES[kernel][per_channel], kernel == "delta_prepare"
+            self._launch("delta", instance(kernel, shape), (heads, of_head), 256, p, shared_bytes=shared, alone=alone)

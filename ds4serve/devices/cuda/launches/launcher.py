@@ -34,10 +34,17 @@ class Launcher:
         self.recording = False
 
     def __call__(
-        self, file: str, kernel: str, grid: tuple[int, ...], threads: int, *arguments: Argument, shared_bytes: int = 0
+        self,
+        file: str,
+        kernel: str,
+        grid: tuple[int, ...],
+        threads: int,
+        *arguments: Argument,
+        shared_bytes: int = 0,
+        alone: bool = False,
     ) -> None:
         if 0 not in grid:
-            self.driver.launch(file, kernel, Launch(grid, threads, shared_bytes, _pack_each(arguments)))
+            self.driver.launch(file, kernel, Launch(grid, threads, shared_bytes, _pack_each(arguments), alone))
 
     def row_blocks(self, rows: int, others: int) -> int:
         """A block of `dots.cuh` loads its weights once and loops over rows, so a few for each SM are best."""
