@@ -43,7 +43,7 @@ SHRUNK_SHARE = 3 / 4  # of the expert cache, after an allocation has failed
 @dataclass(frozen=True)
 class Defaults:
     chunk: int
-    shared_chunk: int  # beside running streams, which wait for a whole chunk
+    shared_chunk: int  # beside running streams
     rows_per_decode: int  # they get a step for every so many of its tokens
     logit_rows: int
     least_reserve_bytes: int
@@ -353,7 +353,8 @@ class _Planner:
 
     def _with_slots(self, plan: Plan, slots: list[int]) -> Plan:
         if self.machine.backend.discrete and sum(slots) < LINK_BOUND_SHARE * plan.expert_count:
-            plan = replace(plan, shared_chunk=plan.chunk)
+            rows_per_decode = 2 * self.defaults.rows_per_decode  # misses make a decode step that much dearer
+            plan = replace(plan, shared_chunk=plan.chunk, rows_per_decode=rows_per_decode)
         return replace(plan, expert_slots=tuple(slots), expert_bytes=self._bytes_of(slots))
 
     def _least_pages(self, bare: Plan) -> int:
