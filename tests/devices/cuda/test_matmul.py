@@ -67,13 +67,14 @@ def test_experts_with_more_rows_than_a_job_and_with_few(rig, types):
     assert_same(run(rig, cache, experts[1::22], weights[1::22], x[1::22]), y[1::22])
 
 
-def test_experts_with_every_number_of_rows_that_has_its_own_loop(rig, monkeypatch):
+@pytest.mark.parametrize("kind", [QuantType.Q4_0, QuantType.Q8_0], ids=["two tiles", "one tile"])
+def test_experts_with_every_number_of_rows_that_has_its_own_loop(rig, monkeypatch, kind):
     """Three steps to an item, so the items that a block takes in a row begin at different stages of its ring."""
     model, counts = (
         replace(MODEL, width=384, experts=8, experts_used=1, expert_width=160),
         [1, 33, 64, 65, 96, 111, 113, 140],
     )
-    layer, (_, weights, x) = rig.experts(model, QuantType.Q4_0), random_inputs(rig, model, sum(counts))
+    layer, (_, weights, x) = rig.experts(model, kind), random_inputs(rig, model, sum(counts))
     experts, cache = rig.random.permutation(np.repeat(range(8), counts))[:, None], rig.device.expert_cache([layer], [8])
     rig.device.preload(cache, 0, range(8))
     monkeypatch.setattr(matmul, "FEWEST_WAVES", 1)

@@ -304,7 +304,7 @@ DEVICE void scan_piece(const D& p, Piece piece) {
       needs_s |= PREPARED || v.position > first || saved + 1 == end;  // or else the next row's block saves S
     });
     if (!needs_s) return;
-    state.load(p.state(slot), v.position == 0);  // until now there were no registers for it in float32
+    state.load(p.state(slot), v.position == 0);  // again, since only its fp16 copy stayed in registers
     p.for_saves(v.row + from, row - (to == CHUNK), save);
     if (to < CHUNK) return;
     state.advance(work.chunk, changes), state.store(p.state(slot));

@@ -15,21 +15,25 @@ DEVICE void with_columns(int count, Run run) {
 // barrier for each of the two crews that read it, which opens when it is full, and one that opens when it is free.
 struct Ring {
   static constexpr int stages = 4, half_bytes = 128 * 128;
+  static constexpr int full = 4, full_threads = 128 + 32;  // the first such barrier; a crew and the copying warp
+  static constexpr int free = 12, free_threads = 256 + 32;
   unsigned start, turn = 0;
 
   DEVICE unsigned stage() const { return start + turn % stages * 2 * half_bytes; }
   DEVICE void hand_over() const {
-    arrive<160>(4 + turn % stages), arrive<160>(8 + turn % stages), arrive_and_wait<288>(12 + turn % stages);
+    arrive<full_threads>(full + turn % stages), arrive<full_threads>(full + stages + turn % stages);
+    arrive_and_wait<free_threads>(free + turn % stages);
   }
-  DEVICE void await_stage(int crew) const { arrive_and_wait<160>(4 + 4 * crew + turn % stages); }
-  DEVICE void free_stage() { arrive<288>(12 + turn++ % stages); }
+  DEVICE void await_stage(int crew) const { arrive_and_wait<full_threads>(full + stages * crew + turn % stages); }
+  DEVICE void free_stage() { arrive<free_threads>(free + turn++ % stages); }
 };
 
 // Each of four warps fills one stage, and asks L2 for the weights that go with it.
 template <int TILES, class P>
 DEVICE void copy_tokens(const P& p, const Job& job, int first_tile, Ring& ring, int own_stage) {
   using S = typename P::S;
-  unsigned rows[4];  // in pieces of 16 bytes. Eight lanes copy every fourth token, and each knows a few of those
+  // Where tokens start in x, in pieces of 16 bytes. Eight lanes copy a token together, and pass its start by shuffle.
+  unsigned rows[4];
 #pragma unroll
   for (int i = 0; i < 4; i++)
     rows[i] = (const uint4*)p.input(job, 0, 32 * i + lane() % 8 * 4 + lane() / 8) - (const uint4*)p.x.data;
@@ -106,7 +110,7 @@ DEVICE void multiply_tiles(const P& p, const Job& job, int first_tile, Ring& rin
 }
 
 // An item is 8 * TILES tiles for a job of up to 128 interleaved tokens, and a block takes `in_a_row` items at a time.
-// Two crews of four warps multiply, each at its own pace, and a third copies the tokens ahead of them.
+// Two crews of four warps multiply, each at its own pace, and a third crew copies the tokens ahead of them.
 template <class P, int TILES>
 __global__ void __launch_bounds__(384, 1) expert_wgmma(P p, int in_a_row) {
   constexpr int BLOCKS = divide_up(P::tiles, 8 * TILES);

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(256, 1) latent_wgmma(L p) {
       }
       commit_mmas();
       if (first_panel == 0 && span + 1 < spans) copy_span(span + 1);
-      // Its loads outlast the mmas, so it does four spans at a time.
+      // The loads of `locate` outlast the mmas, so it does four spans at a time.
       if (int later = span + 2 + warp() / 2; first_panel > 0 && span % 4 == 0 && later < spans)
         locate(later, threadIdx.x % SPAN);
       await_mmas<0>();

@@ -13,7 +13,8 @@ DEVICE unsigned in_panels(int line, int column) {
   return column / 64 * PANEL + line * 128 + (2 * column % 128 ^ line % 8 * 16);
 }
 
-// Weights for `start_mmas`, which would have to run one at a time if they read registers that were just LOADED.
+// Weights for `start_mmas`. Mmas that read the target of a load run one at a time, so weights that need no unpacking
+// (LOADED) are multiplied by 1.
 template <bool LOADED>
 DEVICE uint4 for_wgmma(uint4 pairs) {
   auto ready = [](unsigned& pair) { hold(pair = LOADED ? pair_multiply(pair, 0x3c003c00) : pair); };

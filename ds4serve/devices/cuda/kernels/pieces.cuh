@@ -53,7 +53,7 @@ struct Tensor {
   DEVICE void pack(int index, const byte* rows) const {
     int first = index * piece_rows;
     for (int i = threadIdx.x; i < S::count * 2 * piece_rows; i += blockDim.x) {
-      // Adjacent lanes take adjacent groups. Rows are mostly a multiple of 64 bytes apart, and would meet in a bank.
+      // Adjacent lanes take adjacent groups. Taking different rows would make for bank conflicts in shared memory.
       int group = i % (4 * S::count), row = i / (4 * S::count) * 2, step = group / 4, t = group % 4;
       typename S::Row packed[2] = {};
 #pragma unroll

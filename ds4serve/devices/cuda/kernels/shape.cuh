@@ -103,7 +103,7 @@ struct Shape {
         store(job, group, first_tile + i % TILES, i / TILES * 8, sums[i % TILES][i / TILES]);
       return;
     }
-    constexpr int AT_ONCE = OCTETS % 4 ? 4 : 16 / TILES;  // of the lane's tokens
+    constexpr int AT_ONCE = OCTETS % 4 ? 4 : OCTETS % 8 ? 8 : 16 / TILES;  // of the lane's tokens
     int own = lane() % 4 * 2, own_count = job.count - own, pairs[divide_up(OCTETS, 4)];
 #pragma unroll
     for (int i = 0; i < OCTETS; i += 4) pairs[i / 4] = token(job, min(8 * i + lane(), job.count - 1));

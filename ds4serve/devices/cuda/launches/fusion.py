@@ -1,4 +1,7 @@
-"""Neighbours in a step's list of ops that can share kernels. Only a recorded step is seen whole."""
+"""Neighbours in a step's list of ops that can share kernels.
+
+A recorded step is seen whole. An eager one comes op by op, except that latent attention comes with its matmul.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

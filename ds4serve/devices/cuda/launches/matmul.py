@@ -18,7 +18,8 @@ GEMV_JOB, GEMM_JOB, WGMMA_JOB = 8, 64, 128  # tokens
 GEMM_RING_BYTES = 3 * GEMM_JOB * 320
 WGMMA_RING_BYTES = 4 * WGMMA_JOB * 256 + 1024  # with room to align it
 MOST_PAIRED_BYTES = 176  # of 256 weights. A warp of `expert_wgmma` has no registers for two tiles of larger ones
-MOST_BLOCK_STEPS, FEWEST_WAVES = 64, 7  # of `expert_wgmma`, whose blocks take several items within these limits
+# A block of `expert_wgmma` takes as many items as make up so many steps, if that leaves so many blocks for each SM.
+MOST_BLOCK_STEPS, FEWEST_WAVES = 64, 7
 CROWDED_TILES = 16  # of experts, for each SM: more than it has warps
 MOST_ROUNDS, FEWEST_ROLLING_BYTES = 8, 12e6  # of `RollingGemv`. With more rounds, blocks soon fall out of step anyway
 MOST_SPAN_BYTES = 550  # of a row's span, which `RollingGemv` keeps in registers
@@ -158,7 +159,7 @@ class MatmulLauncher:
             self._run(tiling, min(items, sms), shape)
         elif job_size == GEMM_JOB:
             self._run(tiling, items, shape)
-        elif few:  # so do these, since even a block without a job takes an SM for a while
+        elif few:  # a small grid that loops, since even a block without a job holds an SM for a while
             self._run(tiling, min(items, 4 * sms), shape, 1)
         else:
             in_a_row = max(min(MOST_BLOCK_STEPS * STEP // run.columns, items // (FEWEST_WAVES * sms)), 1)
