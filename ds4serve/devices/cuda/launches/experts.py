@@ -17,7 +17,7 @@ from ds4serve.devices.expert_cache import VICTIMS, ExpertCache, ExpertTensors, m
 from ds4serve.devices.ops.dense import Norm
 from ds4serve.devices.ops.moe import Experts, Route
 
-MOST_ROWS_BESIDE = 32  # up to here, the shared expert runs on a branch
+MOST_ROWS_BESIDE = 32  # up to here the shared expert runs on a branch, unless that would often delay a fetch
 MOST_GEMV_PAIRS = 6  # for each expert, on average
 FEWEST_ROWS_AHEAD = 256  # fewer need too few of a layer's experts
 _NO_BIASES = (None, None, None, 0.0, 0)
@@ -71,6 +71,10 @@ class CudaExpertCache(ExpertCache):
     lookahead: Lookahead
     check_files: Callable[[], None]
     prefetcher: Prefetcher | None
+
+    @property
+    def seldom_misses(self) -> bool:
+        return sum(self.slots) >= 0.75 * len(self.layers) * self.layers[0].count
 
     def check(self) -> None:
         self.check_files()
@@ -126,7 +130,7 @@ class ExpertLayer:
         ahead, demand = cache.lookahead.take(self._layer), self._demand()
         may_guess = self._op.reads_ahead and self._rows <= MOST_PREFETCH_ROWS and following not in cache.complete
         prefetcher = cache.prefetcher if may_guess and next_route else None
-        beside = shared and self._rows <= MOST_ROWS_BESIDE
+        beside = shared and (self._rows == 1 or (cache.seldom_misses and self._rows <= MOST_ROWS_BESIDE))
         # One expert takes about as long as all of a lone row's, so nothing is gained by computing its hits first.
         apart = self._rows > 1 and not complete
 
