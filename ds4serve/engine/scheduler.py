@@ -93,6 +93,8 @@ class Scheduler:
 
         While a chunk is `paused` between two layers, that is a decode step of other sequences.
         """
+        if self.waiting and self._in_flight and not paused and any(each.ended for each in self.running):
+            return None  # the newcomer may be the next turn of that reply, which is cached once its last step is read
         if self._is_verifying or (self._may_admit and not self._admit()):
             return None
         decoding, prefilling, busy = [], [], [piece.sequence for piece in paused.pieces] if paused else ()

@@ -1,5 +1,6 @@
 """The scheduler and the KV bookkeeping."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -138,6 +139,19 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once():
         sequences = [rig.add([1] * 40 + [2, 2], 1) for _ in range(3)]
         rig.finish()
         assert [sequence.cached_tokens for sequence in sequences] == [0, 41, 41]
+
+
+@pytest.mark.parametrize("snapshots", [None, 4])
+def test_a_turn_that_follows_a_reply_at_once_reuses_it(snapshots):
+    """The step that ran ahead of the stop token is still in flight."""
+    rig = Rig(snapshots=snapshots, chunk=32)
+    first = rig.add([1] * 20, 30, stop_tokens=frozenset({3}))
+    while not first.ended:
+        rig.turn()
+    assert rig.in_flight and len(first.tokens) > 21
+    second = rig.add([*first.tokens, 2], 1)
+    rig.finish()
+    assert second.cached_tokens == len(first.tokens)
 
 
 def test_the_youngest_is_preempted_and_comes_back_before_newcomers():
