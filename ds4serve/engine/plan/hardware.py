@@ -45,7 +45,7 @@ class CardModel:
         """Every card is assumed to reach the shares of these figures that an H100 does (docs/performance.md)."""
         flops, memory = self.teraflops * 1e12, 0.78 * self.gigabytes_per_second * 1e9
         link = {5: 48e9, 4: 24e9, None: memory / 2}[self.pcie]  # within one memory, a fetch reads and writes it
-        return Hardware(self.name, memory, 0.4 * flops, 0.085 * flops, link, layer_seconds=35e-6)
+        return Hardware(self.name, memory, 0.33 * flops, 0.25 * flops, link, layer_seconds=27e-6)
 
 
 # An unlisted card is matched by size. If two here have the same size, the first is used.

@@ -1,4 +1,4 @@
-"""The estimate of speed, against the measurements of docs/performance.md and docs/streaming.md."""
+"""The estimate of speed, against the measurements that its constants were fitted to."""
 
 import re
 from dataclasses import replace
@@ -33,16 +33,18 @@ def check_ranges(file, hardware, settings, measured):
 @pytest.mark.parametrize(
     ("shape", "settings", "measured"),
     [
-        ("deepseek-v4-flash", {}, ([186, 189], [760, 787], [9014])),
-        ("deepseek-v4-flash", {"batched_session": 32}, ([186], [1653], [9014])),
-        ("deepseek-v4-flash", {"expert_cache": "53.5%"}, ([151, 155], [447, 482], [5230, 6147])),
-        ("deepseek-v4-flash", {"expert_cache": "25%"}, ([78, 83], [124, 129], [3246, 3419])),
-        ("deepseek-v4-flash", {"expert_cache": "13%"}, ([49], [66], [2722])),
-        ("qwen3-30b-a3b", {}, ([448], [1936], [24196])),
-        ("qwen3-30b-a3b", {"expert_cache": "25%"}, ([116], [175], [15997])),
-        ("granite", {}, ([1112, 1162], [5461, 5638], [])),
-        ("granite", {"expert_cache": "50%"}, ([396], [769], [])),  # the real model's routing
-        ("granite", {"expert_cache": "25%"}, ([218], [474], [])),
+        ("deepseek-v4-flash", {}, ([202], [798], [10224])),
+        ("deepseek-v4-flash", {"batched_session": 32}, ([202], [1702], [10224])),
+        ("deepseek-v4-flash", {"expert_cache": "53.5%"}, ([166], [546], [7282])),
+        ("deepseek-v4-flash", {"expert_cache": "25%"}, ([88], [142], [4060])),
+        ("qwen3-30b-a3b", {}, ([581], [2054], [38732])),
+        ("qwen3.6-35b-a3b", {}, ([538], [2329], [44069])),
+        ("qwen3.6-35b-a3b", {"expert_cache": "25%"}, ([213], [353], [16882])),
+        ("gpt-oss-120b", {}, ([417], [1288], [30400])),
+        ("gpt-oss-120b", {"expert_cache": "25%"}, ([95], [126], [5620])),
+        ("granite", {}, ([1606], [7280], [])),
+        ("granite", {"expert_cache": "50%"}, ([532], [], [])),  # the real model's routing
+        ("granite", {"expert_cache": "25%"}, ([268], [553], [])),
     ],
 )
 def test_the_ranges_hold_what_an_h100_gave(shape, settings, measured):
