@@ -1,4 +1,4 @@
-"""Reproduces the figures for DeepSeek V4 Flash in docs/performance.md. It needs an 80 GB card and 125 GiB of RAM.
+"""Times the cases for DeepSeek V4 Flash in docs/performance.md. It needs an 80 GB card and 125 GiB of RAM.
 
 Prefetching is off throughout, as a synthetic model's routing is too easy to guess.
 """
@@ -11,22 +11,18 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
+from statistics import median
 
 import httpx
 
-from ds4serve.engine.engine import Engine
-from ds4serve.engine.request import Request, Sampling
-from ds4serve.settings import EngineSettings
-
 DS4SERVE = f"{shlex.quote(sys.executable)} -m ds4serve"
 VOCABULARY = 129_280
-REPLY_TOKENS, WARM_TOKENS, PROMPT_TOKENS = 160, 1200, 4096
+REPLY_TOKENS, WARM_TOKENS, PROMPT_TOKENS, ROUNDS = 160, 1200, 4096, 3
 
 SERVED = {  # for each share of the experts in VRAM, the flags and the streams
     "53.5%": ("--expert-cache 53.5%", (1, 4, 8)),
@@ -35,19 +31,15 @@ SERVED = {  # for each share of the experts in VRAM, the flags and the streams
 }
 PEER_SHARE = "53.5%"
 PEER_FLAGS = (
-    "-np 8 -c 147456 -t 16 -ngl 99 -fit off --cache-ram 0 -ctxcp 0 -b 4096 -ub 4096 -cmoe -lm none"
+    "-np 8 -c 40960 -t 16 -ngl 99 -fit off --cache-ram 0 -ctxcp 0 -b 4096 -ub 4096 -lzm off -bs -cmoe -lm none"
     " --moe-cache-mib 39771"
 )
 MODES = {
-    "ladder": "--ladder --expert-cache 53.5% --streams 4 8 --tokens 48",
-    "deep": "--deep --depth 4 32000 320000 --prompt 4096 --streams 1 8 64 --tokens 48",
-    "turns": "--turns --depth 100000 --cache-reserve 56.5GiB",
+    "profile": "--profile --streams 1 8 --prompt 4096 --tokens 100",
+    "deep": "--deep --depth 4 32000 --prompt 4096 --streams 1 8 64 --tokens 48",
     "stall": "--stall --expert-cache 53.5% --streams 4 --prompt 16000",
 }
-EXPERT_TYPES = ("q2", "q4", "mxfp4")
-PARTS = (*SERVED, "engine", *MODES, "types")
-
-Ask = Callable[[list[list[int]], int], int]  # runs prompts side by side, and counts their replies' tokens
+PARTS = (*SERVED, *MODES)
 
 
 def ask_server(port: int, prompts: list[list[int]], reply: int) -> int:
@@ -65,27 +57,22 @@ def ask_server(port: int, prompts: list[list[int]], reply: int) -> int:
         return sum(pool.map(complete, prompts))
 
 
-def ask_engine(engine: Engine, prompts: list[list[int]], reply: int) -> int:
-    requests = [
-        Request(str(number), tuple(prompt), reply, Sampling(top_k=40, seed=random.getrandbits(32)))
-        for number, prompt in enumerate(prompts)
-    ]
-    return sum(len(update.tokens) for update in engine.generate(requests))
-
-
-def tokens_per_second(ask: Ask, streams: int, prompt: int, reply: int) -> float:
+def tokens_per_second(port: int, streams: int, prompt: int, reply: int) -> float:
     """Of whole requests, with prompts that no cache has seen. A reply of one token times the prompt."""
     prompts = [random.choices(range(300, VOCABULARY), k=prompt) for _ in range(streams)]
     start = time.perf_counter()
-    tokens = ask(prompts, reply)
+    tokens = ask_server(port, prompts, reply)
     return round((streams * prompt if reply == 1 else tokens) / (time.perf_counter() - start), 1)
 
 
-def figures(ask: Ask, streams: tuple[int, ...]) -> str:
-    tokens_per_second(ask, max(streams), 4, WARM_TOKENS // max(streams))
-    decode = {f"decode x{count}": tokens_per_second(ask, count, 4, REPLY_TOKENS) for count in streams}
-    tokens_per_second(ask, 1, PROMPT_TOKENS, 1)
-    return json.dumps(decode | {f"prefill {PROMPT_TOKENS}": tokens_per_second(ask, 1, PROMPT_TOKENS, 1)})
+def figures(port: int, streams: tuple[int, ...]) -> str:
+    tokens_per_second(port, 1, PROMPT_TOKENS, 1)
+    tokens_per_second(port, 8, 4, WARM_TOKENS // 8)
+    cases = {f"decode x{count}": (count, 4, REPLY_TOKENS) for count in streams}
+    cases[f"prefill {PROMPT_TOKENS}"] = (1, PROMPT_TOKENS, 1)
+    return json.dumps(
+        {name: median(tokens_per_second(port, *case) for _ in range(ROUNDS)) for name, case in cases.items()}
+    )
 
 
 @contextmanager
@@ -119,24 +106,10 @@ def served(share: str, model: str, peer: str | None) -> None:
     flags, streams = SERVED[share]
     flags += " --hot-list none --draft none --no-prefetch --no-request-log"
     with serving(f"{DS4SERVE} serve {model} {flags}", "/ready") as port:
-        print(share, "ds4serve", figures(partial(ask_server, port), streams), flush=True)
+        print(share, "ds4serve", figures(port, streams), flush=True)
     if peer and share == PEER_SHARE:
         with serving(f"{peer} -m {model} {PEER_FLAGS}", "/health") as port:
-            print(share, "llama.cpp", figures(partial(ask_server, port), streams), flush=True)
-
-
-def engine_alone(model: Path) -> None:
-    flags = {"batched_session": 32, "hot_list": "none", "draft": "none", "prefetch": False}
-    with Engine(model, EngineSettings.model_validate(flags)) as engine:
-        print("all engine", figures(partial(ask_engine, engine), SERVED["all"][1]), flush=True)
-
-
-def expert_types(folder: Path) -> None:
-    for kind in EXPERT_TYPES:
-        path = folder / f"flash-4-layers-{kind}.gguf"
-        ds4serve(f"synthesize deepseek-v4-flash --layers 4 --experts {kind} -o {shlex.quote(str(path))}")
-        ds4serve(f"bench {shlex.quote(str(path))} --profile --prompt 0 --streams 1 8 32 --tokens 8")
-        path.unlink()
+            print(share, "llama.cpp", figures(port, streams), flush=True)
 
 
 def main() -> None:
@@ -152,14 +125,8 @@ def main() -> None:
     for part in arguments.parts:
         if part in SERVED:
             served(part, model, peer)
-        elif part == "engine":
-            with ProcessPoolExecutor(1) as own:  # its CUDA context would keep VRAM from the later parts
-                own.submit(engine_alone, arguments.model).result()
-        elif part in MODES:
-            beside = f"--peer {peer} --peer-flags='{PEER_FLAGS}'"
-            ds4serve(f"bench {model} {MODES[part]} --rounds 1 {beside if peer and part == 'stall' else ''}")
         else:
-            expert_types(arguments.model.parent)
+            ds4serve(f"bench {model} {MODES[part]} --hot-list none --rounds 1")
 
 
 if __name__ == "__main__":
