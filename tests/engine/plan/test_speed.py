@@ -63,8 +63,8 @@ def test_the_ranges_hold_what_an_h100_gave_with_a_disk_behind_it():
     [
         (ZEN3, "q8", ([50], [131], [172])),
         (ZEN3, "q4", ([59], [117], [156])),  # Q4_K_M's dense weights are a little smaller than this shape's
-        (ZEN4, "q8", ([56], [184], [243])),
-        (ZEN4, "q4", ([95], [217], [237])),
+        (ZEN4, "q8", ([56, 64], [184, 185], [243, 256])),
+        (ZEN4, "q4", ([82, 95], [201, 217], [234, 237])),
     ],
 )
 def test_the_ranges_hold_what_two_cores_gave(hardware, experts, measured):
